@@ -1,0 +1,1 @@
+"""Published models: what they take, what they hold and where they live."""

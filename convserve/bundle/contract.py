@@ -1,0 +1,82 @@
+"""The input contract: everything needed to turn a payload into the tensor that a model was trained on."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+Rows = Literal["samples", "steps", "channels"]
+ImageFit = Literal["pad", "crop", "stretch"]
+LengthFit = Literal["resample", "pad"]
+Column = str | int
+"""A name, or a position from 0 in a table that has no header."""
+
+
+class Stored(BaseModel):
+    """Part of a file on disk. An unknown field may change the meaning, so it is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Columns(Stored):
+    """The layout of the table that the model was trained on."""
+
+    rows: Rows
+    features: tuple[Column, ...]
+    label: Column | None = None
+    ids: tuple[Column, ...] = ()
+    time: Column | None = None
+    width: PositiveInt | None = None  # set when the columns are positions
+
+
+class ImageContract(Stored):
+    kind: Literal["image"] = "image"
+    preprocessing: Literal[1] = 1
+    shape: tuple[Literal[1, 3], PositiveInt, PositiveInt]
+    fit: ImageFit = "pad"
+    background: Literal["black", "white"] = "black"
+    handwriting: bool = False
+    columns: Columns | None = None
+
+    def describe(self) -> str:
+        channels, height, width = self.shape
+        return (
+            f"an image file, or {'grey' if channels == 1 else 'colour'} pixels of height {height} and "
+            f"width {width} (shape {list(self.shape)})"
+        )
+
+
+class Windows(Stored):
+    """Long logs are cut into windows of the model's length."""
+
+    stride: PositiveInt
+
+
+class VariableLength(Stored):
+    fit: LengthFit
+    shortest: PositiveInt
+    longest: PositiveInt
+
+
+class SignalContract(Stored):
+    kind: Literal["signal"] = "signal"
+    preprocessing: Literal[1] = 1
+    shape: tuple[PositiveInt, PositiveInt]
+    windows: Windows | None = None
+    variable_length: VariableLength | None = None
+    time_step: PositiveFloat | None = None
+    columns: Columns | None = None
+
+    def takes_length(self, length: int) -> bool:
+        if self.variable_length:
+            return self.variable_length.shortest <= length <= self.variable_length.longest
+        return length >= self.shape[1] if self.windows else length == self.shape[1]
+
+    def describe(self) -> str:
+        channels, length = self.shape
+        steps = f"at least {length}" if self.windows else str(length)
+        if self.variable_length:
+            steps = f"{self.variable_length.shortest} to {self.variable_length.longest}"
+        return f"{channels} channel{'s' * (channels > 1)} of {steps} steps (shape {list(self.shape)})"
+
+
+Contract = Annotated[ImageContract | SignalContract, Field(discriminator="kind")]

@@ -1,0 +1,88 @@
+"""A bundle is one immutable version of a model: a folder with a manifest and the files that it lists."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, JsonValue, ValidationError
+
+from convserve.bundle.contract import Contract, Stored
+from convserve.errors import BundleError
+
+MANIFEST = "manifest.json"
+ONNX = "model.onnx"
+TORCHSCRIPT = "model.pt"
+WEIGHTS = "weights.safetensors"
+
+S = TypeVar("S", bound=Stored)
+
+
+class Probe(Stored):
+    """Synthetic inputs, and the logits that the trained network gave for them."""
+
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    logits: tuple[tuple[float, ...], ...] = ()
+
+    def inputs(self, shape: tuple[int, ...], count: int) -> NDArray[np.float32]:
+        """Noise between each channel's bounds. NumPy has frozen RandomState's stream for good."""
+        low, high = (np.reshape(bound, (-1,) + (1,) * (len(shape) - 1)) for bound in (self.low, self.high))
+        return np.random.RandomState(0).uniform(low, high, (count, *shape)).astype(np.float32)
+
+
+class Manifest(Stored):
+    format_version: Literal[1] = 1
+    created: str
+    precision: Literal["float32"] = "float32"
+    input: Contract
+    labels: Annotated[tuple[str, ...], Field(min_length=2)]
+    files: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str]  # name -> SHA-256
+    probe: Probe
+    metrics: dict[str, float]
+    training: dict[str, JsonValue]
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_stored(kind: type[S], path: Path) -> S:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise BundleError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "content"
+        raise BundleError(
+            f"{path} is damaged or comes from a newer convserve ({field}: {first['msg']})."
+        ) from None
+
+
+@dataclass(frozen=True)
+class Bundle:
+    name: str
+    version: str
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, name: str, version: str, folder: Path) -> "Bundle":
+        return cls(name, version, folder, read_stored(Manifest, folder / MANIFEST))
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.version}"
+
+    def read(self, file: str) -> bytes:
+        if file not in self.manifest.files:
+            raise BundleError(f"{self} has no {file}.")
+        try:
+            content = (self.folder / file).read_bytes()
+        except OSError as error:
+            raise BundleError(f"Cannot read {file} of {self}: {error.strerror}.") from None
+        if checksum(content) != self.manifest.files[file]:
+            raise BundleError(f"{file} of {self} does not match its checksum. Copy or export it again.")
+        return content

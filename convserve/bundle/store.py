@@ -1,0 +1,150 @@
+"""The store on disk: NAME/VERSION/ folders, and NAME/default.json naming the version that serves."""
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from convserve.bundle.contract import Stored
+from convserve.bundle.manifest import MANIFEST, Bundle, Manifest, read_stored
+from convserve.errors import BundleError, InputError, ModelNotFoundError, VersionNotFoundError
+
+# TorchServe's rule for names. It admits no path separator and no leading dot.
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+DEFAULT = "default.json"
+
+
+class Default(Stored):
+    version: str | None
+    pinned: bool = False
+
+
+@dataclass(frozen=True)
+class Publication:
+    bundle: Bundle
+    held_back: str | None
+    """Why the new version is not the default, if it is not."""
+
+    def describe(self) -> str:
+        published = f"Published {self.bundle} in {self.bundle.folder}."
+        if self.held_back is None:
+            return f"{published} It is now the default."
+        return (
+            f"{published} It is not the default: {self.held_back}. To switch: convserve promote {self.bundle}"
+        )
+
+
+def check_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise InputError(
+            f"{name!r} cannot name a model. Use up to 100 letters, digits, '_', '-' and '.', "
+            "starting with a letter or digit."
+        )
+
+
+class Store:
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root)
+
+    def names(self) -> list[str]:
+        return [name for name in _subfolders(self.root) if self.versions(name)]
+
+    def versions(self, name: str) -> list[str]:
+        """Oldest first."""
+        found = _subfolders(self.root / name) if NAME.fullmatch(name) else []
+        return sorted(found, key=lambda version: [int(part) for part in re.findall(r"\d+", version)])
+
+    def default(self, name: str) -> Default:
+        if (self.root / name / DEFAULT).exists():
+            return read_stored(Default, self.root / name / DEFAULT)
+        return Default(version=next(reversed(self.versions(name)), None))  # versions copied in by hand
+
+    def find(self, reference: str) -> Bundle:
+        name, _, version = reference.partition(":")
+        return self.open(name, version or None)
+
+    def open(self, name: str, version: str | None = None) -> Bundle:
+        versions = self.versions(name)
+        if not versions:
+            held = ", ".join(self.names()) or "no models; train one, or name another store with --store"
+            raise ModelNotFoundError(f"Model not found: {name}. The store has {held}.")
+        version = version or self.default(name).version
+        if version is None:
+            raise VersionNotFoundError(
+                f"{name} has no default version. Set one with: convserve promote {name}:{versions[-1]}"
+            )
+        if version not in versions:
+            raise VersionNotFoundError(
+                f"Model version: {version} does not exist for model: {name}. It has {', '.join(versions)}."
+            )
+        return Bundle.open(name, version, self.root / name / version)
+
+    def promote(self, bundle: Bundle) -> None:
+        with self._locked(bundle.name):
+            self._write_default(bundle.name, Default(version=bundle.version, pinned=True))
+
+    def publish(
+        self, name: str, manifest: Manifest, files: Mapping[str, bytes], *, promote: bool = True
+    ) -> Publication:
+        with self._locked(name) as folder:
+            current = self.default(name)
+            held_back = self._objection(name, current, manifest) if promote else "promotion was turned off"
+            self._write_default(name, current)  # or the new folder would be the default just by appearing
+            numbers = [int(version) for version in self.versions(name) if version.isdecimal()]
+            version = str(max(numbers, default=0) + 1)
+            staging = folder / ".staging"
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            for file, content in {**files, MANIFEST: manifest.model_dump_json(indent=2).encode()}.items():
+                _write_durably(staging / file, content)
+            staging.rename(folder / version)
+            if held_back is None:
+                self._write_default(name, Default(version=version))
+        return Publication(Bundle(name, version, folder / version, manifest), held_back)
+
+    def _objection(self, name: str, current: Default, new: Manifest) -> str | None:
+        if current.version is None:
+            return None
+        if current.pinned:
+            return f"version {current.version} is pinned"
+        try:
+            old = self.open(name, current.version).manifest
+        except (BundleError, ModelNotFoundError):
+            return f"version {current.version} cannot be read to compare with"
+        if new.labels != old.labels:
+            return f"its labels differ from version {current.version}'s"
+        if new.input != old.input:
+            changed = [field for field, value in new.input if getattr(old.input, field, None) != value]
+            return f"its input differs from version {current.version}'s ({', '.join(changed)})"
+        return None
+
+    def _write_default(self, name: str, default: Default) -> None:
+        staged = self.root / name / f".{DEFAULT}"
+        _write_durably(staged, default.model_dump_json().encode())
+        staged.replace(self.root / name / DEFAULT)
+
+    @contextmanager
+    def _locked(self, name: str) -> Iterator[Path]:
+        check_name(name)
+        folder = self.root / name
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / ".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield folder
+
+
+def _subfolders(folder: Path) -> list[str]:
+    if not folder.is_dir():
+        return []
+    return sorted(entry.name for entry in folder.iterdir() if NAME.fullmatch(entry.name) and entry.is_dir())
+
+
+def _write_durably(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())

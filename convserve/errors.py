@@ -1,0 +1,65 @@
+"""Errors that a user can mend. Each class owns its HTTP status and its TorchServe type name."""
+
+import json
+
+
+class ConvserveError(Exception):
+    status = 500
+    type = "InternalServerException"
+
+    def json(self) -> bytes:
+        """TorchServe's error shape."""
+        return json.dumps({"code": self.status, "type": self.type, "message": str(self)}).encode() + b"\n"
+
+
+class InputError(ConvserveError, ValueError):
+    status = 400
+    type = "BadRequestException"
+
+    def at(self, place: str) -> "InputError":
+        return self.__class__(f"{place}: {self}")
+
+
+class LimitError(InputError):
+    status = 413
+    type = "RequestTooLargeException"
+
+
+class UnauthorizedError(ConvserveError):
+    status = 401
+    type = "InvalidKeyException"
+
+
+class RouteNotFoundError(ConvserveError):
+    status = 404
+    type = "ResourceNotFoundException"
+
+
+class ModelNotFoundError(ConvserveError):
+    status = 404
+    type = "ModelNotFoundException"
+
+
+class VersionNotFoundError(ModelNotFoundError):
+    type = "ModelVersionNotFoundException"
+
+
+class MethodNotAllowedError(ConvserveError):
+    status = 405
+    type = "MethodNotAllowedException"
+
+
+class UnavailableError(ConvserveError):
+    status = 503
+    type = "ServiceUnavailableException"
+
+
+class BundleError(UnavailableError):
+    """A stored model is damaged, or gives wrong answers on this machine."""
+
+
+def missing_extra(purpose: str, extra: str) -> ConvserveError:
+    return ConvserveError(
+        f"{purpose} needs the '{extra}' extra. Install convserve again with it: "
+        f"in a checkout, pip install '.[{extra}]'."
+    )
