@@ -1,0 +1,122 @@
+"""The formats of public data sets: MNIST's IDX, the UEA archive's .ts, and NumPy's .npz."""
+
+import gzip
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from convserve.errors import InputError
+from convserve.inputs.arrays import from_npy
+from convserve.inputs.raw import Array, Reading, Record, Series
+from convserve.inputs.tables.cells import numbers, text
+
+Split = Literal["train", "test"]
+IDX_IMAGES = re.compile(r"(?i)(.*)images([-.])idx3-ubyte(\.gz)?")
+SPLIT_WORDS = {"train": ("train",), "test": ("t10k", "test")}
+LABEL_KEY = re.compile(r"(?i)(.*_)?(y|labels?|targets?|class(es)?)(_.*)?")
+
+
+def idx_images(folder: Path, split: Split) -> Path | None:
+    files = sorted(file for file in folder.iterdir() if IDX_IMAGES.fullmatch(file.name) and file.is_file())
+    wanted = [file for file in files if any(word in file.name.lower() for word in SPLIT_WORDS[split])]
+    if files and not wanted:
+        name = f"{SPLIT_WORDS[split][0]}-images-idx3-ubyte"
+        raise InputError(f"There is no {name}. To use another split, give the path of its images file.")
+    return wanted[0] if wanted else None
+
+
+def read_idx(images: Path) -> Iterator[Record]:
+    match = IDX_IMAGES.fullmatch(images.name)
+    assert match
+    name = f"{match[1]}labels{match[2]}idx1-ubyte"
+    found = [
+        file for file in images.parent.iterdir() if file.name.lower().removesuffix(".gz") == name.lower()
+    ]
+    if not found:
+        raise InputError(f"{name} is missing beside {images.name}.")
+    return labelled_arrays(_idx_array(images), _idx_array(found[0]), images.name)
+
+
+def _idx_array(path: Path) -> Array:
+    try:
+        content = path.read_bytes()
+        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+        if not content.startswith(b"\0\0\x08"):
+            raise ValueError("it does not hold unsigned bytes")
+        shape = np.frombuffer(content, ">u4", content[3], 4)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+    except (ValueError, IndexError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise InputError(f"{path.name} is damaged or cut short ({error}).") from None
+
+
+def labelled_arrays(samples: Array, labels: Array, source: str) -> Iterator[Record]:
+    if (
+        labels.ndim == 2
+        and labels.shape[1] > 1
+        and np.isin(labels, (0, 1)).all()
+        and (labels.sum(1) == 1).all()
+    ):
+        labels = labels.argmax(axis=1)  # one-hot
+    if samples.ndim < 2 or labels.size != len(samples):
+        raise InputError(
+            f"Samples of shape {list(samples.shape)} do not match labels of shape {list(labels.shape)}. "
+            "The first axis must count the samples."
+        )
+    spelled = labels.ravel().tolist()
+    for index, (sample, label) in enumerate(zip(samples, spelled, strict=True)):
+        name = label.decode(errors="replace") if isinstance(label, bytes) else label
+        yield Record.of(f"{source}:{index}", text(name), sample)
+
+
+def read_npz(path: Path, reading: Reading, split: Split) -> tuple[Array, Array | None]:
+    """The samples and the labels. Of Keras's x_train, y_train, x_test and y_test, one split is read."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+            usable = [key for key in keys if any(word in key.lower() for word in SPLIT_WORDS[split])] or keys
+            flags = reading.flags
+            labels = [flags.label] if flags.label else list(filter(LABEL_KEY.fullmatch, usable))
+            samples = list(flags.channels) or [key for key in usable if key not in labels]
+            if len(samples) != 1 or len(labels) > 1 or not {*labels, *samples} <= set(keys):
+                raise InputError(
+                    f"The archive holds the arrays {', '.join(keys) or '(none)'}. Name the samples with "
+                    "--channels and the labels with --label."
+                )
+            arrays = [from_npy(archive.read(f"{key}.npy")) for key in samples + labels]
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(f"The archive is damaged ({error}).") from None
+    return arrays[0], arrays[1] if labels else None
+
+
+def read_ts(lines: Iterable[str], source: str, label: str | None) -> Iterator[Record]:
+    """A case per line: channels apart by ':', values by ',', and the label last."""
+    settings: dict[str, list[str]] = {}
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not line or line[0] in "#%":
+            continue
+        if line[0] == "@":
+            name, *values = line.split()
+            settings[name.lower()] = values
+            if name.lower() in ("@timestamps", "@targetlabel") and " ".join(values).lower() == "true":
+                raise InputError(f".ts files with '{name} true' are not supported. Save the data as CSV.")
+            continue
+        has_label, *declared = settings.get("@classlabel") or ["false"]
+        channels = line.split(":")
+        own_label = channels.pop().strip() if has_label.lower() == "true" else None
+        cells = [channel.split(",") for channel in channels]
+        raw: Series | InputError
+        if own_label is not None and declared and own_label.lower() not in map(str.lower, declared):
+            raw, own_label = (
+                InputError(f"Line {number} does not end in a label that @classLabel lists."),
+                None,
+            )
+        elif len(set(map(len, cells))) != 1:
+            raw = InputError(f"The channels on line {number} differ in length.")
+        else:
+            raw = Series(numbers(np.array(cells, object), decimal_comma=False))
+        yield Record.of(f"{source}:{number}", label or own_label, raw)

@@ -1,0 +1,130 @@
+"""Finding the header and the data among the rows of a text file or a sheet, as people save them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from convserve.errors import InputError
+from convserve.inputs.raw import Reading
+from convserve.inputs.tables import names
+from convserve.inputs.tables.cells import is_missing, is_number, text
+from convserve.inputs.tables.table import Row, Table
+
+HEAD_ROWS = 50
+JUDGED_COLUMNS = 64
+RULE = re.compile(r"[-=_*]{3,}")
+SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?", re.I)
+
+Cells = Sequence[object]
+
+
+def table_with_header(rows: Iterable[tuple[int, Cells]], reading: Reading) -> Table:
+    filled = ((line, cells) for line, cells in rows if not _is_decoration(cells))
+    head = list(islice(filled, HEAD_ROWS))
+    header_at, data_at = _locate([cells[:JUDGED_COLUMNS] for _, cells in head], _expected_names(reading))
+    body = chain(head[data_at:], filled)
+    if header_at is None:
+        return Table.of_rows(None, ((line, _trimmed(cells)) for line, cells in body))
+    header = head[header_at][1]
+    return Table.of_rows([text(cell) for cell in _trimmed(header)], _under_header(body, header))
+
+
+def _is_decoration(cells: Cells) -> bool:
+    """An empty row, a rule or a comment."""
+    for cell in cells:
+        if not isinstance(cell, str):
+            return False
+        if cell := cell.strip():
+            if cell[0] not in "#-=_*" or cell[1:2].isdigit():
+                return False
+            return bool(RULE.fullmatch(cell)) or (cell.startswith("# ") and len(_trimmed(cells)) == 1)
+    return True
+
+
+def _trimmed(cells: Cells) -> Cells:
+    end = len(cells)
+    while end and cells[end - 1] == "":
+        end -= 1
+    return cells[:end]
+
+
+def _expected_names(reading: Reading) -> set[str]:
+    flags = reading.flags
+    named = [name for name in (flags.label, flags.time, *flags.ids, *flags.channels) if name]
+    stored = reading.columns.features if reading.columns else ()
+    wanted = [name for name in (*named, *stored) if isinstance(name, str) and not is_number(name)]
+    return {names.key(name) for name in wanted}
+
+
+def _locate(rows: list[Cells], expected: set[str]) -> tuple[int | None, int]:
+    """The header's row, if any, and the first row of data. A row of numbers is never taken for a title."""
+    number_at = [[is_number(cell) for cell in row] for row in rows]
+    counts = Counter(column for row in number_at for column, found in enumerate(row) if found)
+    numeric = {column for column, count in counts.items() if 2 * count > max(counts.values())}
+    filled = [sum(cell != "" for cell in row) for row in rows]
+    width = Counter(reversed(filled)).most_common(1)[0][0] if rows else 0
+
+    def recognised(index: int) -> int:
+        """Names that we look for. One that comes again further down is a value, such as a class."""
+        keys = [(column, names.key(cell)) for column, cell in enumerate(rows[index]) if isinstance(cell, str)]
+        return sum(
+            (key in expected or bool(names.LABEL.fullmatch(key)))
+            and not (any(number_at[index]) and _recurs(rows, index, column))
+            for column, key in keys
+        )
+
+    header = None
+    for index, row in enumerate(rows):
+        full = 2 * filled[index] > width
+        has_numbers = any(number_at[index][column] for column in numeric if column < len(row))
+        has_words = not all(is_missing(cell) for cell in row)
+        may_be_header = full and has_numbers and header is None and index + 1 < len(rows)
+        if may_be_header and (recognised(index) or _counts_columns(row, rows[index + 1])):
+            return index, index + 1
+        if (full and has_numbers) or not has_words:
+            break
+        if full and not any(number_at[index]):
+            # Titles stand above the header and units below it.
+            rank = recognised(index), filled[index], len(set(map(str, row))), index if width <= 2 else -index
+            header = max(header, (rank, index)) if header else (rank, index)
+    else:
+        index = len(rows)
+    if header:
+        return header[1], index
+    return None, next((index for index, row in enumerate(number_at) if any(row)), 0) if counts else 0
+
+
+def _recurs(rows: list[Cells], index: int, column: int) -> bool:
+    return any(column < len(row) and row[column] == rows[index][column] for row in rows[index + 1 :])
+
+
+def _counts_columns(row: Cells, below: Cells) -> bool:
+    """The header 0,1,2,... that pandas writes for unnamed columns."""
+    counted = [text(cell) for cell in row if is_number(cell)]
+    if counted not in ([str(n) for n in range(start, start + len(counted))] for start in (0, 1)):
+        return False
+    fractions_below = any(is_number(cell) and not text(cell).lstrip("-").isdigit() for cell in below)
+    return (len(counted) >= 8 and row != below) or (counted[0] == "0" and fractions_below)
+
+
+def _under_header(body: Iterable[tuple[int, Cells]], header: Cells) -> Iterator[Row]:
+    width = len(_trimmed(header))
+    waiting: Row | None = None  # held back, since only the last row can be a total
+    for line, cells in body:
+        if cells == header:  # files joined end to end
+            continue
+        if waiting:
+            yield waiting
+        if len(cells) == width:
+            waiting = line, cells
+        elif len(cells) > width >= len(_trimmed(cells)):
+            waiting = line, cells[:width]
+        else:
+            cause = " A decimal comma needs quotes, or ';' between the cells." if len(cells) > width else ""
+            waiting = (
+                line,
+                InputError(f"Line {line} has {len(cells)} cells, but the header has {width}.{cause}"),
+            )
+    if waiting and (isinstance(waiting[1], InputError) or not SUMMARY.fullmatch(text(waiting[1][0]))):
+        yield waiting

@@ -1,0 +1,118 @@
+"""The layout of a table that there is no model for yet. What is ambiguous is asked, not guessed."""
+
+import re
+
+import numpy as np
+
+from convserve.bundle.contract import Column, Columns, Rows
+from convserve.errors import InputError
+from convserve.inputs.raw import Array, Reading, shorten
+from convserve.inputs.tables.cells import is_missing, is_number, numbers, text
+from convserve.inputs.tables.roles import Layout, assign_roles, guess_label, holds_text, listing
+from convserve.inputs.tables.table import Table
+
+WIDE = 16  # this many columns are more likely the steps of one signal than a sensor's channels
+
+
+class LayoutError(InputError):
+    """The user must say more about the tables, so skipping this one would not help."""
+
+
+def infer_layout(table: Table, reading: Reading, needs_label: bool, source: str) -> Layout:
+    try:
+        layout = assign_roles(table, reading, needs_label)
+        if needs_label and layout.label is None:
+            layout.set_label(guess_label(table, layout, reading, source))
+    except InputError as error:
+        raise LayoutError(str(error)) from None
+    if not reading.flags.channels:
+        _check_features(table, layout)
+    layout.rows = reading.flags.rows or _rows(table, layout, reading, needs_label)
+    plain = not (table.names or layout.ids or layout.time is not None or reading.flags.channels)
+    if plain and layout.label in (None, 0, table.width - 1):
+        layout.open_ended = layout.rows == "samples" and not layout.label
+    elif layout.rows != "channels":
+        reading.columns = _stored(table, layout)
+    return layout
+
+
+def _check_features(table: Table, layout: Layout) -> None:
+    if table.names:
+        layout.features = [c for c in layout.features if not all(map(is_missing, table.head.cells[:, c]))]
+    if not any(map(is_number, table.head.cells[:, layout.features].flat)):
+        raise InputError(f"No column holds numbers. {listing(table)}")
+    values = numbers(table.head.cells[:, layout.features], table.decimal_comma)
+    remedy = "Say what it is with --label, --id or --time, or list the columns to learn from with --channels."
+    for index in np.flatnonzero(np.isnan(values).mean(axis=0) >= 0.5):
+        if holds_text(table, column := layout.features[index]):
+            example = next(cell for cell in table.head.cells[:, column] if not is_missing(cell))
+            raise LayoutError(
+                f"{_sentence(table.column(column))} holds text, such as {shorten(example)}. {remedy}"
+            )
+    if len(values) < 8 or len(layout.features) < 2:
+        return
+    with np.errstate(invalid="ignore"):
+        steps = np.diff(values, axis=0)
+    rises, falls = (steps > 0).sum(axis=0), (steps < 0).sum(axis=0)
+    # An id never falls. A clock falls only where a new recording begins.
+    climbing = np.flatnonzero(((falls == 0) & (rises >= 3)) | (_evenly_stepped(steps) & (rises > 5 * falls)))
+    if 0 < len(climbing) <= min(3, len(layout.features) - 1):
+        column = layout.features[climbing[0]]
+        raise LayoutError(f"{_sentence(table.column(column))} counts upwards, like an id or a time. {remedy}")
+
+
+def _evenly_stepped(steps: Array) -> Array:
+    even: Array = np.isclose(steps, steps[:1], rtol=0.01).mean(axis=0) > 0.8
+    return even
+
+
+def _rows(table: Table, layout: Layout, reading: Reading, labelled_by_column: bool) -> Rows:
+    height, width = len(table.head.cells), len(layout.features)
+    if reading.windowed:
+        return "steps"
+    if height == 1:
+        return "samples"
+    timed = layout.time is not None
+    if not labelled_by_column:
+        if timed or (width <= height and width < 4 * WIDE):
+            return "steps"
+    elif width < WIDE and not _numbered_like_steps(table, layout):
+        repeats = any(_mean_run(table, column) >= 4 for column in [layout.label, *layout.ids])
+        return "steps" if repeats or timed else "samples"
+    elif not timed or _mean_run(table, layout.label) < 4:
+        return "samples"
+    raise LayoutError(
+        f"With {height} rows of {width} numbers, a row could be a whole sample or one time step. "
+        "Say which with --rows samples, --rows steps or --rows channels."
+    )
+
+
+def _numbered_like_steps(table: Table, layout: Layout) -> bool:
+    if len(layout.features) < 8 or not table.names:
+        return len(layout.features) >= 8 and layout.time is None and not layout.ids and layout.label == 0
+    return all(re.fullmatch(r"(?i)(t|v|x|f|step|value)?[ _]?\d+", table.names[c]) for c in layout.features)
+
+
+def _mean_run(table: Table, column: int | None) -> float:
+    values = np.array([text(cell) for cell in table.head.cells[:, column]])
+    return len(values) / (1 + int((values[1:] != values[:-1]).sum()))
+
+
+def _stored(table: Table, layout: Layout) -> Columns:
+    def name(index: int) -> Column:
+        return table.names[index] if table.names else index
+
+    if len(set(map(name, layout.features))) < len(layout.features):
+        raise LayoutError(f"Two columns have the same name. Rename one. {listing(table)}")
+    return Columns(
+        rows=layout.rows,
+        features=tuple(map(name, layout.features)),
+        label=None if layout.label is None else name(layout.label),
+        ids=tuple(map(name, layout.ids)),
+        time=None if layout.time is None else name(layout.time),
+        width=None if table.names else table.width,
+    )
+
+
+def _sentence(words: str) -> str:
+    return words[0].upper() + words[1:]

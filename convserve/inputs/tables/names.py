@@ -1,0 +1,32 @@
+"""Column names: how they are compared, and which ones announce a label, an id or a time."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+LABEL = re.compile(
+    r"labels?|class(es)?|target|category|activity|gesture|(class|label|activity)_?(name|label)"
+)
+COUNTER = re.compile(r"|index|idx|unnamed_\d+|row|no|nr|step|frame|index_level_\d+")
+ID = re.compile(
+    r"id|uuid|\w+_id|id_\w+|subject|user|participant|patient|session|trial|recording|series|device"
+    r"|sample|file(name)?|path|name"
+)
+TIME = re.compile(
+    r"(t|ts|time|date|date_?time|elapsed|epoch)(_?(s|ms|us|ns|sec|seconds|utc))?"
+    r"|\w*time_?stamp\w*|seconds(_elapsed)?|millis(econds)?"
+)
+
+
+@lru_cache(maxsize=4096)
+def key(name: str) -> str:
+    """Case, spaces and punctuation do not tell columns apart: 'Acc X' is 'acc_x'."""
+    return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).casefold()))
+
+
+def is_id(name: str) -> bool:
+    return bool(ID.fullmatch(key(name)) or COUNTER.fullmatch(key(name)))
+
+
+def has_role(name: str) -> bool:
+    return bool(is_id(name) or LABEL.fullmatch(key(name)) or TIME.fullmatch(key(name)))
