@@ -1,0 +1,33 @@
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from convserve.errors import ConvserveError
+
+CUDA = "CUDAExecutionProvider"
+
+
+class OnnxEngine:
+    def __init__(self, model: bytes, device: str, threads: int) -> None:
+        options = onnxruntime.SessionOptions()
+        # Left unset, the pool is sized and pinned by the host's cores, whatever the container's share.
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.log_severity_level = 3
+        providers: list[object] = ["CPUExecutionProvider"]
+        if device != "cpu" and CUDA in onnxruntime.get_available_providers():
+            index = device.partition(":")[2] or "0"
+            providers = [(CUDA, {"device_id": index, "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})]
+        self._session = onnxruntime.InferenceSession(model, options, providers=providers)
+        if device != "cpu" and CUDA not in self._session.get_providers():
+            raise ConvserveError(
+                "ONNX Runtime cannot use CUDA here. Install onnxruntime-gpu, or use --format torchscript "
+                "or --device cpu."
+            )
+        self._input = self._session.get_inputs()[0].name
+        self._outputs = [self._session.get_outputs()[0].name]
+        self.description = f"ONNX Runtime on {device}"
+
+    def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:
+        logits: NDArray[np.float32] = self._session.run(self._outputs, {self._input: batch})[0]
+        return logits
