@@ -1,0 +1,22 @@
+"""Training and export. `train` and `export` load torch on first use, so listing commands stays quick."""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from convserve.errors import missing_extra
+
+if TYPE_CHECKING:
+    from .exporting import export
+    from .run import train
+
+__all__ = ["export", "train"]
+_MODULES = {"export": ".exporting", "train": ".run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if not all(map(importlib.util.find_spec, ("torch", "onnx", "onnxscript", "safetensors"))):
+        raise missing_extra("Training or exporting", "train")
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)

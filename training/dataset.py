@@ -1,0 +1,94 @@
+"""The training data as one array."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+
+from convserve.bundle.contract import ImageContract, SignalContract
+from convserve.errors import InputError
+from convserve.evaluation import NO_LABEL
+from convserve.inputs.chunks import fit_chunks
+from convserve.inputs.raw import Array, Reading, shorten
+from convserve.inputs.readers import read
+from convserve.inputs.tables.roles import some
+from convserve.limits import Limits
+
+from .options import Options
+from .survey import infer_contract
+
+LISTED = 20
+MOST_SKIPPED = 0.25  # of a class
+
+
+@dataclass
+class Dataset:
+    contract: ImageContract | SignalContract
+    labels: tuple[str, ...]
+    samples: Array
+    targets: Array
+
+
+def gather(path: Path, options: Options, console: Console) -> Dataset:
+    reading = Reading(None, Limits.for_own_files(), (), options.column_flags, True, bool(options.window))
+    records = list(read(path, reading, "train"))
+    if not records:
+        raise InputError(f"{path} holds no samples.")
+    contract = infer_contract(records, reading.columns, options)
+    samples, names, problems = [], [], []
+    lost: Counter[str] = Counter()
+    for chunk in fit_chunks(records, contract):
+        for row in chunk:
+            if isinstance(row.sample, InputError) or not row.label:
+                problems.append(f"{row.id}: {row.sample if isinstance(row.sample, InputError) else NO_LABEL}")
+                lost[row.label or ""] += 1
+            else:
+                samples.append(row.sample)
+                names.append(row.label)
+    counts = Counter(names)
+    _report(contract, counts, problems, console)
+    _check_classes(counts, lost, problems)
+    labels = tuple(sorted(counts))
+    index = {label: position for position, label in enumerate(labels)}
+    return Dataset(contract, labels, np.array(samples), np.array([index[name] for name in names]))
+
+
+def _report(
+    contract: ImageContract | SignalContract, counts: Counter[str], problems: list[str], console: Console
+) -> None:
+    console.print(f"Read {counts.total():,} {contract.kind}s of shape {list(contract.shape)}.")
+    if columns := contract.columns:
+        roles = [
+            ("label", columns.label),
+            ("time", columns.time),
+            *(("id", column) for column in columns.ids),
+        ]
+        aside = "".join(f"; {role} {column!r}" for role, column in roles if column is not None)
+        meaning = "steps" if columns.rows == "samples" else "channels"
+        console.print(f"Columns: {meaning} {some(list(map(str, columns.features)))}{aside}.")
+    listed = [f"{shorten(label)} {count:,}" for label, count in sorted(counts.items())]
+    console.print(f"Classes: {', '.join(listed[:200])}{', ...' * (len(listed) > 200)}")
+    if problems:
+        console.print(f"Skipped {len(problems):,}:", *problems[:LISTED], sep="\n  ")
+        if len(problems) > LISTED:
+            console.print(f"  and {len(problems) - LISTED:,} more")
+
+
+def _check_classes(counts: Counter[str], lost: Counter[str], problems: list[str]) -> None:
+    if not counts:
+        raise InputError(f"No sample can be used. {problems[0]}")
+    for label, missing in lost.items():
+        if label and missing > MOST_SKIPPED * (missing + counts[label]):
+            raise InputError(
+                f"{missing:,} of the {missing + counts[label]:,} samples of class {shorten(label)} cannot be "
+                "used. Mend or remove them, then train again."
+            )
+    if len(counts) < 2:
+        raise InputError(f"Every sample has the label {some(list(counts))}. A classifier needs two classes.")
+    if 2 * len(counts) > counts.total() and counts.total() > 8:
+        raise InputError(
+            f"{counts.total():,} samples have {len(counts):,} different labels, which look like ids or "
+            "measurements. Name the label column with --label."
+        )
