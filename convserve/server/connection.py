@@ -1,0 +1,205 @@
+"""HTTP/1.1 for one client: httptools parses, `App.handle` answers."""
+
+import asyncio
+from collections import deque
+from http import HTTPStatus
+from typing import cast
+
+import httptools
+
+from convserve.errors import ConvserveError, InputError, LimitError
+from convserve.server.app import App
+from convserve.server.messages import Reply, Request
+
+MAX_HEAD_BYTES = 64 * 1024
+LINGER_SECONDS = 5
+STATUS_LINES = {
+    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n".encode()
+    for status in HTTPStatus
+}
+
+
+class Connection(asyncio.Protocol):
+    """Answers one request at a time, so pipelined replies keep their order and a client holds one queue slot."""
+
+    def __init__(self, app: App, connections: set["Connection"]) -> None:
+        self._app, self._connections = app, connections
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpRequestParser(self)
+        self._backlog: deque[tuple[Request | Reply, bool]] = deque()  # with whether to keep the connection
+        self._answering = self._dispatching = self._write_paused = self._read_paused = False
+        self._closing = self._gone = self._discarding = self._receiving = False
+        self._head_only = False
+        self._keep_alive = True
+        self._since = self._loop.time()
+        self._start_request()
+
+    def _start_request(self) -> None:
+        self._target = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._body: list[bytes] = []
+        self._body_bytes = self._head_bytes = 0
+        self._in_head = True
+
+    # What asyncio calls
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._gone = True
+        self._connections.discard(self)
+        self._backlog.clear()
+        self._body = []
+
+    def data_received(self, data: bytes) -> None:
+        if self._discarding:
+            return
+        was_in_head = self._in_head and self._receiving
+        try:
+            self._parser.feed_data(data)
+            if was_in_head and self._in_head and self._receiving:  # the parser buffers an unfinished header
+                self._count_head(len(data))
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            self._refuse(
+                cause
+                if isinstance(cause, ConvserveError)
+                else InputError(f"This is not valid HTTP: {error}.")
+            )
+        except ConvserveError as error:
+            self._refuse(error)
+        self._advance()
+
+    def eof_received(self) -> bool:
+        """A client may stop sending and still wait for its reply."""
+        self._closing = True
+        return self._answering or bool(self._backlog)
+
+    def pause_writing(self) -> None:
+        self._write_paused = True
+
+    def resume_writing(self) -> None:
+        self._write_paused = False
+        self._advance()
+
+    # What httptools calls
+
+    def on_url(self, url: bytes) -> None:
+        if not self._receiving:
+            self._receiving, self._since = True, self._loop.time()
+        self._target += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        headers = self._headers
+        self._in_head = False
+        self._count_head(len(self._target) + sum(map(len, headers.values())) - self._head_bytes)
+        self._app.admit(self._target, headers, int(headers.get(b"content-length", 0)))
+        if b"expect" in headers and not self._answering and not self._backlog:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, body: bytes) -> None:
+        self._body.append(body)
+        self._body_bytes += len(body)
+        if len(self._body) > 1:  # chunked bodies declare no length
+            self._app.admit(self._target, self._headers, self._body_bytes)
+
+    def on_message_complete(self) -> None:
+        parser = self._parser
+        if parser.should_upgrade():
+            return
+        request = Request(
+            parser.get_method(), self._target, self._headers, b"".join(self._body), self._is_gone
+        )
+        self._backlog.append((request, parser.should_keep_alive() and parser.get_http_version() == "1.1"))
+        self._receiving = False
+        self._start_request()
+
+    # What the worker calls
+
+    def expire(self, now: float) -> None:
+        allowed = LINGER_SECONDS if self._discarding else self._app.settings.timeout
+        if not self._answering and now - self._since > allowed:
+            self._transport.abort()
+
+    def drain(self) -> None:
+        """Close as soon as nothing that was accepted is unanswered."""
+        self._closing = True
+        if not (self._answering or self._backlog or self._receiving):
+            self._transport.close()
+
+    # Answering
+
+    def _is_gone(self) -> bool:
+        return self._gone
+
+    def _count_head(self, size: int) -> None:
+        self._head_bytes += size
+        if self._head_bytes > MAX_HEAD_BYTES:
+            raise LimitError(f"The URL and headers take more than {MAX_HEAD_BYTES:,} bytes.")
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client and curl --http2 offer HTTP/2. The parser then skips the body, so parse it again."""
+        method, target, headers = self._parser.get_method(), self._target, self._headers
+        if headers.pop(b"upgrade", None) is None:
+            return self._refuse(InputError("This server is not a proxy."))
+        headers.pop(b"expect", None)
+        lines = [b"%s %s HTTP/1.1" % (method, target), *(b"%s: %s" % header for header in headers.items())]
+        self._parser = httptools.HttpRequestParser(self)
+        self._start_request()
+        self._loop.call_soon(self.data_received, b"\r\n".join([*lines, b"", rest]))
+        return None
+
+    def _refuse(self, error: ConvserveError) -> None:
+        self._discarding, self._receiving = True, False
+        self._body = []
+        self._backlog.append((Reply.of_error(error), False))
+
+    def _advance(self) -> None:
+        if self._dispatching:  # an immediate reply comes back here; the loop below goes on by itself
+            return
+        self._dispatching = True
+        while self._backlog and not (self._answering or self._write_paused):
+            entry, self._keep_alive = self._backlog.popleft()
+            self._answering = True
+            if isinstance(entry, Reply):
+                self._respond(entry)
+            else:
+                self._head_only = entry.method == b"HEAD"
+                self._app.handle(entry, self._respond)
+        self._dispatching = False
+        if bool(self._backlog) != self._read_paused and not self._transport.is_closing():
+            self._read_paused = not self._read_paused
+            (self._transport.pause_reading if self._read_paused else self._transport.resume_reading)()
+
+    def _respond(self, reply: Reply) -> None:
+        self._answering = False
+        if self._transport.is_closing():
+            return
+        self._since = self._loop.time()
+        is_last = not self._keep_alive or (self._closing and not self._backlog)
+        self._transport.write(
+            b"%s%s%scontent-length: %d\r\n\r\n%s"
+            % (
+                STATUS_LINES[reply.status],
+                reply.headers,
+                b"connection: close\r\n" if is_last else b"",
+                len(reply.body),
+                b"" if self._head_only else reply.body,
+            )
+        )
+        if is_last:
+            self._backlog.clear()
+            if self._discarding and not self._closing:
+                # Closing on an unread upload would reset the connection before the client reads why.
+                self._transport.write_eof()
+            else:
+                self._transport.close()
+        if self._backlog or self._read_paused:
+            self._advance()
