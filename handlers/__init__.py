@@ -1,0 +1,1 @@
+"""TorchServe handlers, .mar packaging, and a launcher for the real TorchServe."""

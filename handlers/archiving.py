@@ -1,0 +1,91 @@
+"""A bundle to a .mar that carries the runtime's own source, so TorchServe needs no convserve."""
+
+import json
+import re
+import zipfile
+from datetime import datetime
+from importlib import metadata
+from pathlib import Path
+
+import convserve
+from convserve.bundle.manifest import MANIFEST, ONNX, TORCHSCRIPT, Bundle
+from convserve.engines import Device, Format
+from convserve.predictor import MAX_BATCH
+
+RUNTIME_PACKAGES = ("bundle", "engines", "inputs")
+HANDLER_MODULES = ("__init__", "base", "envelope", "image", "vector")
+HANDLERS = {"image": "convserve.handlers.image", "signal": "convserve.handlers.vector"}
+CUSTOM_HANDLER = "custom_handler.py"
+
+
+def requirements(format: Format) -> list[str]:
+    """What the handler imports, beside the torch and PyYAML that every TorchServe worker needs."""
+    needed = {"numpy", "orjson", "pillow", "pydantic"} | (
+        set() if format == "torchscript" else {"onnxruntime"}
+    )
+    return [line for line in metadata.requires("convserve") or () if re.split(r"\W", line)[0] in needed]
+
+
+def write_archive(
+    bundle: Bundle,
+    path: Path,
+    *,
+    format: Format = "auto",
+    device: Device = "auto",
+    workers: int = 1,
+    handler: Path | None = None,
+) -> None:
+    models = {"onnx": [ONNX], "torchscript": [TORCHSCRIPT]}.get(format, [ONNX, TORCHSCRIPT])
+    members = {f"bundle/{file}": bundle.read(file) for file in models}
+    members[f"bundle/{MANIFEST}"] = (bundle.folder / MANIFEST).read_bytes()
+    members |= _runtime_source()
+    if handler:
+        members[CUSTOM_HANDLER] = handler.read_bytes()
+    members["requirements.txt"] = "".join(f"{line}\n" for line in requirements(format)).encode()
+    members["model-config.yaml"] = _model_config(format, device, workers).encode()
+    members["MAR-INF/MANIFEST.json"] = json.dumps(
+        {
+            "createdOn": f"{datetime.now():%d/%m/%Y %H:%M:%S}",
+            "runtime": "python",
+            "archiverVersion": "0.12.0",
+            "model": {
+                "modelName": bundle.name,
+                "modelVersion": bundle.version,
+                "handler": CUSTOM_HANDLER if handler else HANDLERS[bundle.manifest.input.kind],
+                "configFile": "model-config.yaml",
+                "requirementsFile": "requirements.txt",
+            },
+        },
+        indent=2,
+    ).encode()
+    staged = path.with_name(f".{path.name}.part")
+    with zipfile.ZipFile(staged, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+    staged.replace(path)
+
+
+def _runtime_source() -> dict[str, bytes]:
+    root = Path(convserve.__file__).parent
+    files = [file for file in root.glob("*.py") if file.name != "__main__.py"]
+    files += [file for package in RUNTIME_PACKAGES for file in (root / package).rglob("*.py")]
+    source = {f"convserve/{file.relative_to(root).as_posix()}": file.read_bytes() for file in sorted(files)}
+    here = Path(__file__).parent
+    return source | {
+        f"convserve/handlers/{name}.py": (here / f"{name}.py").read_bytes() for name in HANDLER_MODULES
+    }
+
+
+def _model_config(format: Format, device: Device, workers: int) -> str:
+    lines = [
+        f"minWorkers: {workers}",
+        f"maxWorkers: {workers}",
+        f"batchSize: {MAX_BATCH}",
+        "maxBatchDelay: 1",  # TorchServe reads 0 as unset, and then waits 100 ms
+        "jobQueueSize: 1024",
+        *([] if device == "auto" else [f"deviceType: {'cpu' if device == 'cpu' else 'gpu'}"]),
+        "handler:",
+        f"  format: {format}",
+        f"  needsGpu: {'true' if device == 'cuda' else 'false'}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,94 @@
+"""The steps that both handlers share. Override any of `preprocess`, `inference` and `postprocess`."""
+
+import logging
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import orjson
+from numpy.typing import NDArray
+
+from convserve.bundle.manifest import Bundle
+from convserve.errors import ConvserveError
+from convserve.inputs.fitting import samples_in
+from convserve.inputs.raw import Fitted, Sample
+from convserve.limits import Limits
+from convserve.predictor import Predictor
+
+from .envelope import payload_of
+
+log = logging.getLogger(__name__)
+
+
+class Handler:
+    kind: ClassVar[str]
+    predictor: Predictor
+
+    def initialize(self, context: Any) -> None:
+        properties, settings = context.system_properties, context.model_yaml_config.get("handler", {})
+        version = str(context.manifest["model"]["modelVersion"])
+        bundle = Bundle.open(context.model_name, version, Path(properties["model_dir"]) / "bundle")
+        if bundle.manifest.input.kind != self.kind:
+            raise ConvserveError(
+                f"{type(self).__name__} cannot serve {bundle}, a {bundle.manifest.input.kind} model."
+            )
+        gpu = properties.get("gpu_id")
+        if gpu is None and settings.get("needsGpu"):
+            raise ConvserveError(
+                f"{bundle} was archived with --device cuda, but TorchServe has no GPU for it."
+            )
+        self.predictor = Predictor(
+            bundle,
+            device="cpu" if gpu is None else f"cuda:{gpu}",
+            format=settings.get("format", "auto"),
+            threads=1,  # TorchServe scales by workers
+            limits=Limits.from_environment(),
+        )
+        self.predictor.warm_up()
+        # TorchServe logs two lines per batch at INFO, and its front end parses each with regular expressions.
+        logging.getLogger("ts").setLevel(logging.WARNING)
+
+    def preprocess(self, payload: bytes | list[bytes]) -> Fitted:
+        """One request's body, or its files, to a sample or a list of samples. Raise InputError to refuse it."""
+        return self.predictor.fit(self.predictor.unpack(payload))
+
+    def inference(self, samples: list[Sample]) -> NDArray[np.float32]:
+        """The samples of a whole batch to a row of probabilities each."""
+        return self.predictor.probabilities(samples)
+
+    def postprocess(self, fitted: Fitted, probabilities: NDArray[np.float32]) -> Any:
+        """One request's rows of probabilities to a reply that can be written as JSON."""
+        return self.predictor.reply(fitted, iter(self.predictor.rank(probabilities)))
+
+    def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
+        replies = [b""] * len(data)
+        accepted: dict[int, Fitted] = {}
+        for index, fields in enumerate(data):
+            context.set_response_content_type(index, "application/json")
+            try:
+                accepted[index] = self.preprocess(payload_of(fields, context.get_all_request_header(index)))
+            except Exception as error:  # raising would fail the whole batch
+                replies[index] = _refuse(error, index, context)
+        samples = samples_in(list(accepted.values()))
+        probabilities = self.inference(samples) if samples else np.empty((0, 0), np.float32)
+        start = 0
+        for index, fitted in accepted.items():
+            end = start + len(samples_in(fitted))
+            try:
+                answer = self.postprocess(fitted, probabilities[start:end])
+                replies[index] = orjson.dumps(
+                    answer, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
+                )
+                context.set_response_header(index, "x-model-version", self.predictor.bundle.version)
+            except Exception as error:
+                replies[index] = _refuse(error, index, context)
+            start = end
+        return replies
+
+
+def _refuse(error: Exception, index: int, context: Any) -> bytes:
+    if not isinstance(error, ConvserveError):
+        log.error("A request failed", exc_info=error)
+        error = ConvserveError("The handler failed on this request. TorchServe's log has the cause.")
+    context.set_response_status(error.status, error.type, index)
+    return error.json()

@@ -1,0 +1,7 @@
+from .base import Handler
+
+
+class ImageHandler(Handler):
+    """Serves a model that takes images: files, base64 or pixel arrays."""
+
+    kind = "image"
