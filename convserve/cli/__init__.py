@@ -1,0 +1,44 @@
+"""The `convserve` command. Each command's module is imported only when it runs."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from cyclopts import App, Parameter
+
+from convserve.errors import ConvserveError
+
+COMMANDS = {
+    "demo": ("convserve.cli.demo", "Train the sample models that are missing, then serve."),
+    "train": ("convserve.training.commands", "Train a model, export it and publish it."),
+    "export": ("convserve.training.commands", "Publish a checkpoint as TorchScript and ONNX."),
+    "models": ("convserve.cli.store", "List the models and versions in the store."),
+    "promote": ("convserve.cli.store", "Make a version the default, and pin it."),
+    "predict": ("convserve.cli.predict", "Classify files, printing a line of JSON per sample."),
+    "evaluate": ("convserve.cli.predict", "Measure a model on labelled data."),
+    "serve": ("convserve.cli.serve", "Serve the store with the built-in server."),
+    "torchserve": ("convserve.handlers.commands", "Serve the store with TorchServe."),
+    "archive": ("convserve.handlers.commands", "Build a .mar for your own TorchServe."),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    app = App(
+        name="convserve",
+        help="Train a LeNet or a 1D-CNN on your own files, then serve it.",
+        version=lambda: version("convserve"),
+        default_parameter=Parameter(negative_iterable=(), negative_none=()),
+        result_action="return_value",
+    )
+    for position, (name, (module, summary)) in enumerate(COMMANDS.items()):
+        app.command(f"{module}:{name}", name=name, help=summary, sort_key=position)
+    try:
+        app(arguments)
+    except BrokenPipeError:  # the reader, such as head, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (ConvserveError, OSError) as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

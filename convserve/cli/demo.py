@@ -1,0 +1,40 @@
+import importlib
+import shlex
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from convserve import samples
+from convserve.bundle.store import Store
+from convserve.server import supervisor
+from convserve.server.settings import Settings
+
+SAMPLES = Path(samples.__file__).parent
+DATA = {"digits": SAMPLES, "motion": SAMPLES / "BasicMotions_TRAIN.ts"}
+EXAMPLES = {"digits": SAMPLES / "seven.png", "motion": SAMPLES / "walking.json"}
+
+
+def demo(*, settings: Annotated[Settings | None, Parameter(name="*")] = None) -> None:
+    """Train the sample models that are missing, then serve."""
+    settings = settings or Settings()
+    supervisor.check(settings)
+    if missing := [name for name in DATA if not Store(settings.store).versions(name)]:
+        # In a process of its own, so that the server does not keep torch in memory.
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            pool.submit(_train, missing, settings).result()
+    key = ' -H "Authorization: Bearer $CONVSERVE_API_KEY"' if settings.api_key else ""
+    lines = [
+        f"  curl{key} {settings.url}/predictions/{name} -T {shlex.quote(str(file))}"
+        for name, file in EXAMPLES.items()
+    ]
+    supervisor.run(settings, greeting="\n".join(["Try, in another terminal:", *lines]))
+
+
+def _train(names: list[str], settings: Settings) -> None:
+    train = importlib.import_module("convserve.training").train
+    for name in names:
+        print(f"Training the sample model {name}.", flush=True)
+        train(DATA[name], name, store=settings.store, device=settings.device, handwriting=name == "digits")

@@ -1,0 +1,80 @@
+import sys
+from dataclasses import astuple
+from json import dumps
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from convserve import evaluation, load
+from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag, TableFlags
+from convserve.errors import InputError
+from convserve.inputs.raw import ColumnFlags, shorten
+
+
+def column_flags(table: TableFlags | None) -> ColumnFlags:
+    return ColumnFlags.parse(*astuple(table or TableFlags()))
+
+
+def predict(
+    name: Model,
+    files: list[Path],
+    /,
+    *,
+    table: TableFlags | None = None,
+    store: StoreFlag = DEFAULT_STORE,
+    device: DeviceFlag = "auto",
+    format: FormatFlag = "auto",
+) -> None:
+    """Classify files, printing a line of JSON per sample.
+
+    Args:
+        files: Images, signals, tables or folders of them.
+    """
+    predictor = load(name, store, device=device, format=format)
+    failed = False
+    for file in files:
+        try:
+            for row, answer in predictor.stream(file, column_flags(table)):
+                window = {} if row.start is None else {"start": row.start}
+                if isinstance(answer, InputError):
+                    failed = True
+                    place = "" if row.start is None else f", window from step {row.start}"
+                    print(f"Error: {row.id}{place}: {answer}", file=sys.stderr)
+                else:
+                    line = {"id": row.id, **window, "label": next(iter(answer)), "probabilities": answer}
+                    print(dumps(line))
+        except InputError as error:
+            failed = True
+            print(f"Error: {error}", file=sys.stderr)
+    if failed:
+        sys.exit(1)
+
+
+def evaluate(
+    name: Model,
+    data: Path,
+    /,
+    *,
+    json: Annotated[bool, Parameter(negative=())] = False,
+    table: TableFlags | None = None,
+    store: StoreFlag = DEFAULT_STORE,
+    device: DeviceFlag = "auto",
+    format: FormatFlag = "auto",
+) -> None:
+    """Measure a model on labelled data.
+
+    Args:
+        data: Anything that train reads. Of an IDX folder, the t10k files are read.
+        json: Print JSON, whose "accuracy" is from 0 to 1.
+    """
+    predictor = load(name, store, device=device, format=format)
+    result = evaluation.evaluate(predictor, data, column_flags(table))
+    if json:
+        fields = {field: getattr(result, field) for field in ("accuracy", "samples", "recall", "skipped")}
+        print(dumps({"model": str(predictor.bundle), **fields}))
+        return
+    print(f"{predictor.bundle} {result.describe()}")
+    for label, recall in result.recall.items():
+        unknown = "" if label in predictor.labels else "  (not a class of this model)"
+        print(f"  {recall:7.2%} of {result.totals[label]:>7,}  {shorten(label)}{unknown}")

@@ -1,0 +1,11 @@
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from convserve.server import supervisor
+from convserve.server.settings import Settings
+
+
+def serve(*, settings: Annotated[Settings | None, Parameter(name="*")] = None) -> None:
+    """Serve the store with the built-in server."""
+    supervisor.run(settings or Settings())

@@ -1,0 +1,69 @@
+import sys
+from pathlib import Path
+
+from convserve.bundle.store import Store
+from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
+from convserve.errors import BundleError, InputError
+
+
+def models(*, store: StoreFlag = DEFAULT_STORE) -> None:
+    """List the models and versions in the store."""
+    shelf = Store(store)
+    rows = [["MODEL", "DEFAULT", "INPUT", "CLASSES", "VALIDATION", "CREATED"]]
+    for name in shelf.names():
+        for version in shelf.versions(name):
+            try:
+                default, manifest = shelf.default(name), shelf.open(name, version).manifest
+            except BundleError as error:
+                print(f"Error: {error}", file=sys.stderr)
+                continue
+            accuracy = manifest.metrics.get("validation_accuracy")
+            rows.append([
+                f"{name}:{version}",
+                "" if version != default.version else "pinned" if default.pinned else "yes",
+                f"{manifest.input.kind} {'x'.join(map(str, manifest.input.shape))}",
+                str(len(manifest.labels)),
+                "" if accuracy is None else f"{accuracy:.2%}",
+                manifest.created,
+            ])  # fmt: skip
+    if len(rows) == 1:
+        print(f"There are no models in {store}. Make one with convserve train or convserve demo.")
+        return
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def promote(
+    name: Model,
+    /,
+    *,
+    if_better: Path | None = None,
+    table: TableFlags | None = None,
+    store: StoreFlag = DEFAULT_STORE,
+    device: DeviceFlag = "auto",
+) -> None:
+    """Make a version the default, and pin it.
+
+    Args:
+        if_better: Promote only if the version beats the default on this labelled data. Exits with 1 if not.
+    """
+    shelf = Store(store)
+    if not name.partition(":")[2]:
+        raise InputError(f"Say which version, as {name.rstrip(':')}:VERSION. convserve models lists them.")
+    bundle = shelf.find(name)
+    if if_better and shelf.default(bundle.name).version not in (None, bundle.version):
+        from convserve.cli.predict import column_flags
+        from convserve.evaluation import evaluate
+        from convserve.predictor import Predictor
+
+        results = []
+        for rival in (shelf.open(bundle.name), bundle):
+            results.append(evaluate(Predictor(rival, device=device), if_better, column_flags(table)))
+            print(f"{rival} {results[-1].describe()}")
+        # A sample that a version cannot read counts against it.
+        old, new = (result.correct.total() / (result.samples + len(result.skipped)) for result in results)
+        if new <= old:
+            sys.exit(f"{bundle} is not better, so the default stays.")
+    shelf.promote(bundle)
+    print(f"{bundle} is the default, and stays so until the next promote.")

@@ -1,0 +1,1 @@
+"""Real data for `convserve demo`. README.md credits it."""
