@@ -73,18 +73,13 @@ class Predictor:
 
     def probabilities(self, samples: Sequence[Sample]) -> NDArray[np.float32]:
         """A row per sample, in the order of `labels`."""
-        logits = [
-            self.engine(np.array(samples[i : i + MAX_BATCH])) for i in range(0, len(samples), MAX_BATCH)
-        ]
+        logits = [self.engine(np.array(samples[i : i + MAX_BATCH])) for i in range(0, len(samples), MAX_BATCH)]
         return softmax(logits[0] if len(logits) == 1 else np.concatenate(logits))
 
     def rank(self, probabilities: NDArray[np.float32], top_k: int = TOP_K) -> list[Ranking]:
         labels = self.labels
         best = (-probabilities).argsort(axis=1, kind="stable")[:, :top_k].tolist()
-        return [
-            {labels[i]: row[i] for i in order}
-            for order, row in zip(best, probabilities.tolist(), strict=True)
-        ]
+        return [{labels[i]: row[i] for i in order} for order, row in zip(best, probabilities.tolist(), strict=True)]
 
     @classmethod
     def reply(cls, fitted: Fitted, rankings: Iterator[Ranking]) -> Answer:
@@ -121,9 +116,7 @@ class Predictor:
         expected = np.array(probe.logits)
         logits = self.engine(probe.inputs(self.contract.shape, len(expected)))
         if logits.shape != (len(expected), len(self.labels)):
-            raise BundleError(
-                f"{self.bundle} lists {len(self.labels)} labels, but has {logits.shape[1]} outputs."
-            )
+            raise BundleError(f"{self.bundle} lists {len(self.labels)} labels, but has {logits.shape[1]} outputs.")
         if not np.abs(logits - expected).max() <= PROBE_TOLERANCE * max(1, np.abs(expected).max()):
             raise BundleError(
                 f"{self.bundle} gives other answers with {self.engine.description} than when it was "

@@ -20,9 +20,7 @@ CUSTOM_HANDLER = "custom_handler.py"
 
 def requirements(format: Format) -> list[str]:
     """What the handler imports, beside the torch and PyYAML that every TorchServe worker needs."""
-    needed = {"numpy", "orjson", "pillow", "pydantic"} | (
-        set() if format == "torchscript" else {"onnxruntime"}
-    )
+    needed = {"numpy", "orjson", "pillow", "pydantic"} | (set() if format == "torchscript" else {"onnxruntime"})
     return [line for line in metadata.requires("convserve") or () if re.split(r"\W", line)[0] in needed]
 
 
@@ -71,9 +69,7 @@ def _runtime_source() -> dict[str, bytes]:
     files += [file for package in RUNTIME_PACKAGES for file in (root / package).rglob("*.py")]
     source = {f"convserve/{file.relative_to(root).as_posix()}": file.read_bytes() for file in sorted(files)}
     here = Path(__file__).parent
-    return source | {
-        f"convserve/handlers/{name}.py": (here / f"{name}.py").read_bytes() for name in HANDLER_MODULES
-    }
+    return source | {f"convserve/handlers/{name}.py": (here / f"{name}.py").read_bytes() for name in HANDLER_MODULES}
 
 
 def _model_config(format: Format, device: Device, workers: int) -> str:

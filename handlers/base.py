@@ -29,14 +29,10 @@ class Handler:
         version = str(context.manifest["model"]["modelVersion"])
         bundle = Bundle.open(context.model_name, version, Path(properties["model_dir"]) / "bundle")
         if bundle.manifest.input.kind != self.kind:
-            raise ConvserveError(
-                f"{type(self).__name__} cannot serve {bundle}, a {bundle.manifest.input.kind} model."
-            )
+            raise ConvserveError(f"{type(self).__name__} cannot serve {bundle}, a {bundle.manifest.input.kind} model.")
         gpu = properties.get("gpu_id")
         if gpu is None and settings.get("needsGpu"):
-            raise ConvserveError(
-                f"{bundle} was archived with --device cuda, but TorchServe has no GPU for it."
-            )
+            raise ConvserveError(f"{bundle} was archived with --device cuda, but TorchServe has no GPU for it.")
         self.predictor = Predictor(
             bundle,
             device="cpu" if gpu is None else f"cuda:{gpu}",
@@ -76,9 +72,7 @@ class Handler:
             end = start + len(samples_in(fitted))
             try:
                 answer = self.postprocess(fitted, probabilities[start:end])
-                replies[index] = orjson.dumps(
-                    answer, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY
-                )
+                replies[index] = orjson.dumps(answer, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)
                 context.set_response_header(index, "x-model-version", self.predictor.bundle.version)
             except Exception as error:
                 replies[index] = _refuse(error, index, context)

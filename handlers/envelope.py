@@ -14,9 +14,7 @@ def payload_of(fields: dict[str, Any], headers: dict[str, Any]) -> bytes | list[
     http = {name.lower(): value for name, value in headers.items() if isinstance(value, str)}
     content_type = http.get("content-type", "").lower()
     if content_type.startswith("multipart/"):
-        parts = [
-            Part(name, bool(_type_of(name, headers)), _as_bytes(value)) for name, value in fields.items()
-        ]
+        parts = [Part(name, bool(_type_of(name, headers)), _as_bytes(value)) for name, value in fields.items()]
         if all(isinstance(value, bytes | bytearray | str) for value in fields.values()):
             _check_nothing_was_dropped(parts, content_type, http.get("content-length", ""))
         files = payloads(parts)

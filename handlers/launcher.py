@@ -40,9 +40,7 @@ def launch(store: Store, port: int, device: Device, format: Format, workers: int
         for bundle in bundles:
             write_archive(bundle, home / f"{bundle.name}.mar", format=format, device=device, workers=workers)
         settings = _properties(port, device, [bundle.name for bundle in bundles])
-        (home / "config.properties").write_text(
-            "".join(f"{name}={value}\n" for name, value in settings.items())
-        )
+        (home / "config.properties").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
         # The `torchserve` script would leave this JVM behind when it is itself stopped.
         command = [
             *(java, f"-Dmodel_server_home={frontend.parent.parent}", f"-Djava.io.tmpdir={home}"),

@@ -31,9 +31,7 @@ class Checkpoint(Stored):
 
 
 def weights_of(network: nn.Module) -> bytes:
-    return safetensors.torch.save(
-        {name: value.cpu().contiguous() for name, value in network.state_dict().items()}
-    )
+    return safetensors.torch.save({name: value.cpu().contiguous() for name, value in network.state_dict().items()})
 
 
 def new_run_folder(parent: Path) -> Path:

@@ -38,9 +38,7 @@ def train(
     train(data, name, test=test, store=store, runs=runs, device=device, promote=promote, **given)
 
 
-def export(
-    checkpoint: Path, /, *, name: str, promote: Promote = True, store: StoreFlag = DEFAULT_STORE
-) -> None:
+def export(checkpoint: Path, /, *, name: str, promote: Promote = True, store: StoreFlag = DEFAULT_STORE) -> None:
     """Publish a checkpoint as TorchScript and ONNX.
 
     Args:

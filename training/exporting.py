@@ -69,9 +69,7 @@ def prove(engine: Engine, inputs: Array, logits: Array) -> None:
             np.abs(softmax(got) - softmax(expected)).max() <= TOLERANCE
             and np.abs(got - expected).max() <= 5 * TOLERANCE * max(1, np.abs(expected).max())
         ):
-            raise ConvserveError(
-                f"{engine.description} gives other answers {case}, so nothing was published."
-            )
+            raise ConvserveError(f"{engine.description} gives other answers {case}, so nothing was published.")
 
 
 def _probe_range(network: nn.Sequential) -> Probe:

@@ -90,6 +90,4 @@ class Dense(Stored):
         return nn.Linear(shape[0], self.width)
 
 
-Layer = Annotated[
-    Conv | BatchNorm | Activation | Pool | GlobalPool | Flatten | Dense, Field(discriminator="kind")
-]
+Layer = Annotated[Conv | BatchNorm | Activation | Pool | GlobalPool | Flatten | Dense, Field(discriminator="kind")]

@@ -67,8 +67,6 @@ def _pooling_first(network: nn.Sequential) -> nn.Sequential:
     """The same function, a third faster: ReLU and max-pooling commute, and pooling leaves less to do."""
     modules = list(network)
     for index in range(len(modules) - 1):
-        if isinstance(modules[index], nn.ReLU) and isinstance(
-            modules[index + 1], nn.MaxPool1d | nn.MaxPool2d
-        ):
+        if isinstance(modules[index], nn.ReLU) and isinstance(modules[index + 1], nn.MaxPool1d | nn.MaxPool2d):
             modules[index], modules[index + 1] = modules[index + 1], modules[index]
     return nn.Sequential(*modules)

@@ -53,7 +53,5 @@ def build(layers: Sequence[Layer], shape: Shape) -> nn.Sequential:
             with torch.no_grad():
                 sample = network[-1](sample)
         except RuntimeError:
-            raise InputError(
-                f"Samples of shape {list(shape)} are too small for the network. Use --size."
-            ) from None
+            raise InputError(f"Samples of shape {list(shape)} are too small for the network. Use --size.") from None
     return network.eval()

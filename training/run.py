@@ -20,6 +20,7 @@ from convserve.predictor import Predictor
 
 from . import checkpoint as checkpoints
 from . import loop
+from .augment import add_lead_ins
 from .dataset import gather
 from .exporting import export
 from .layers import Normalise
@@ -64,16 +65,19 @@ def train(
     network = build(layers, shape)
     if dataset.contract.kind == "signal":
         _fit_normalisation(network[0], dataset.samples[training])
-    x, y = torch.from_numpy(dataset.samples).to(target), torch.from_numpy(dataset.targets).to(target)
-    plan = loop.plan(len(training), dataset.contract.kind == "image", settings.epochs)
-    console.print(
-        f"Training {arch} on {target} for {plan.epochs} epochs, with {len(validation):,} samples held out."
-    )
-    _train_with_progress(network.to(target), x[training], y[training], plan, console)
+    samples, targets = dataset.samples[training], dataset.targets[training]
+    if settings.handwriting:
+        samples, targets = add_lead_ins(samples, targets, settings.seed)
+    x, y = torch.from_numpy(samples).to(target), torch.from_numpy(targets).to(target)
+    plan = loop.plan(len(x), dataset.contract.kind == "image", settings.epochs)
+    console.print(f"Training {arch} on {target} for {plan.epochs} epochs, with {len(validation):,} samples held out.")
+    _train_with_progress(network.to(target), x, y, plan, console)
 
     metrics = {}
     if len(validation):
-        metrics["validation_accuracy"] = loop.accuracy(network, x[validation], y[validation])
+        metrics["validation_accuracy"] = loop.accuracy(
+            network, *(torch.from_numpy(a[validation]).to(target) for a in (dataset.samples, dataset.targets))
+        )
         console.print(f"Validation accuracy: {metrics['validation_accuracy']:.2%} of {len(validation):,}")
     folder = checkpoints.new_run_folder(Path(runs) / name)
     how: dict[str, Any] = {

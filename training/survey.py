@@ -91,9 +91,7 @@ def _image_contract(survey: list[Raw], columns: Columns | None, options: Options
             sizes.append(pixels.shape[:2])
             colour |= pixels.shape[2] >= 3
             if opaque:
-                borders.append(
-                    float(np.median(unit_pixels(np.concatenate([pixels[0], pixels[-1], pixels[:, 0]]))))
-                )
+                borders.append(float(np.median(unit_pixels(np.concatenate([pixels[0], pixels[-1], pixels[:, 0]])))))
     if not sizes:
         _pixels(survey[0], options)
         raise InputError("No sample is an image.")
@@ -149,9 +147,7 @@ def _signal_contract(raws: list[Series | Array], columns: Columns | None, option
     usual, count = Counter(lengths).most_common(1)[0]
     variable = None
     # A few odd lengths are damaged samples, which must not make the model accept any length.
-    if not options.window and (
-        options.length or options.fit or len(lengths) - count > max(1, len(lengths) / 20)
-    ):
+    if not options.window and (options.length or options.fit or len(lengths) - count > max(1, len(lengths) / 20)):
         usual = options.length or 8 * math.ceil(np.quantile(lengths, 0.9) / 8)
         # Powers of two leave the contract the same as data is added.
         variable = VariableLength(
@@ -160,9 +156,7 @@ def _signal_contract(raws: list[Series | Array], columns: Columns | None, option
             longest=2 ** math.ceil(math.log2(max(1, *lengths))) * 2,
         )
     timed = [
-        (time_step(raw.times), len(raw.times))
-        for raw in raws
-        if isinstance(raw, Series) and raw.times is not None
+        (time_step(raw.times), len(raw.times)) for raw in raws if isinstance(raw, Series) and raw.times is not None
     ]
     steps = np.repeat([step for step, _ in timed if step], [min(size, 1000) for step, size in timed if step])
     return SignalContract(

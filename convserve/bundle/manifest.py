@@ -57,9 +57,7 @@ def read_stored(kind: type[S], path: Path) -> S:
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"])) or "content"
-        raise BundleError(
-            f"{path} is damaged or comes from a newer convserve ({field}: {first['msg']})."
-        ) from None
+        raise BundleError(f"{path} is damaged or comes from a newer convserve ({field}: {first['msg']}).") from None
 
 
 @dataclass(frozen=True)

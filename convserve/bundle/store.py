@@ -33,9 +33,7 @@ class Publication:
         published = f"Published {self.bundle} in {self.bundle.folder}."
         if self.held_back is None:
             return f"{published} It is now the default."
-        return (
-            f"{published} It is not the default: {self.held_back}. To switch: convserve promote {self.bundle}"
-        )
+        return f"{published} It is not the default: {self.held_back}. To switch: convserve promote {self.bundle}"
 
 
 def check_name(name: str) -> None:

@@ -27,8 +27,7 @@ def demo(*, settings: Annotated[Settings | None, Parameter(name="*")] = None) ->
             pool.submit(_train, missing, settings).result()
     key = ' -H "Authorization: Bearer $CONVSERVE_API_KEY"' if settings.api_key else ""
     lines = [
-        f"  curl{key} {settings.url}/predictions/{name} -T {shlex.quote(str(file))}"
-        for name, file in EXAMPLES.items()
+        f"  curl{key} {settings.url}/predictions/{name} -T {shlex.quote(str(file))}" for name, file in EXAMPLES.items()
     ]
     supervisor.run(settings, greeting="\n".join(["Try, in another terminal:", *lines]))
 

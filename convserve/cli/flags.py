@@ -13,9 +13,7 @@ DEFAULT_STORE = Path("model_store")
 
 Model = Annotated[str, Parameter(help="NAME, or NAME:VERSION.")]
 StoreFlag = Annotated[Path, Parameter(env_var="CONVSERVE_STORE", help="The folder of published models.")]
-DeviceFlag = Annotated[
-    Device, Parameter(env_var="CONVSERVE_DEVICE", help="auto takes a GPU if torch finds one.")
-]
+DeviceFlag = Annotated[Device, Parameter(env_var="CONVSERVE_DEVICE", help="auto takes a GPU if torch finds one.")]
 FormatFlag = Annotated[
     Format, Parameter(env_var="CONVSERVE_FORMAT", help="auto runs ONNX on a CPU and TorchScript on a GPU.")
 ]

@@ -34,9 +34,7 @@ def read_idx(images: Path) -> Iterator[Record]:
     match = IDX_IMAGES.fullmatch(images.name)
     assert match
     name = f"{match[1]}labels{match[2]}idx1-ubyte"
-    found = [
-        file for file in images.parent.iterdir() if file.name.lower().removesuffix(".gz") == name.lower()
-    ]
+    found = [file for file in images.parent.iterdir() if file.name.lower().removesuffix(".gz") == name.lower()]
     if not found:
         raise InputError(f"{name} is missing beside {images.name}.")
     return labelled_arrays(_idx_array(images), _idx_array(found[0]), images.name)
@@ -55,12 +53,7 @@ def _idx_array(path: Path) -> Array:
 
 
 def labelled_arrays(samples: Array, labels: Array, source: str) -> Iterator[Record]:
-    if (
-        labels.ndim == 2
-        and labels.shape[1] > 1
-        and np.isin(labels, (0, 1)).all()
-        and (labels.sum(1) == 1).all()
-    ):
+    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
         labels = labels.argmax(axis=1)  # one-hot
     if samples.ndim < 2 or labels.size != len(samples):
         raise InputError(

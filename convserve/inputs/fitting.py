@@ -90,6 +90,4 @@ def _fit_pixels(array: Array, contract: ImageContract) -> Sample:
     if len(pixels) == contract.shape[0] and not contract.handwriting:
         return pixels
     rounded = np.rint(pixels * 255).astype(np.uint8)
-    return fit_image(
-        Image.fromarray(rounded[0] if len(rounded) == 1 else rounded.transpose(1, 2, 0)), contract
-    )
+    return fit_image(Image.fromarray(rounded[0] if len(rounded) == 1 else rounded.transpose(1, 2, 0)), contract)

@@ -1,6 +1,7 @@
 """A photo, scan or drawing of one character to MNIST's form: bold light ink, centred on black."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from convserve.errors import InputError
@@ -11,6 +12,8 @@ WORKING_SIDE = 400  # a pen line in a phone photo still shows at this size
 BOX = 20 / 28  # the share of the image that MNIST gives to the character
 STROKE = 0.115  # the least stroke width, as a share of the character's size
 FAINTEST = 14  # grey levels between ink and paper, below which a page is blank
+DARK_INK_ODDS = 1.5
+RULED_SIDE = 120  # in a smaller image, a line from edge to edge is part of the character
 INK = 0.3  # the share of the peak contrast at which ink begins
 
 
@@ -36,20 +39,47 @@ def _find_ink(page: Array) -> Array:
 def _remove_paper(page: Array) -> tuple[Array, float]:
     """Erase strokes to see the paper, shadows and all. Returns ink in grey levels, and the noise."""
     reach = max(2, max(page.shape) // 7)
-    # Erasing strokes of the wrong polarity leaves the character behind, so the flatter paper is the true one.
-    readings = [(light, closing(light, reach)) for light in (page, ~page)]
-    light, paper = min(readings, key=lambda reading: _roughness(reading[1]))
-    ink = (paper - light).astype(np.float32)
-    if light is page:  # a shadow dims dark ink's contrast along with the paper
-        ink *= np.minimum(np.float32(paper.max()) / np.maximum(paper, 1), 2)
-    ink -= np.quantile(ink[::2, ::2], 0.4)
-    noise = float(-np.quantile(ink[::2, ::2], 0.05)) / 1.4
-    return _without_ruling(_without_ruling(ink.clip(0)).T).T, noise
+    framed = _framed(page, reach)
+    inside = np.s_[reach:-reach, reach:-reach]
+    paper, board = closing(framed, reach)[inside], ~closing(~framed, reach)[inside]
+    dark, light = (paper - page).astype(np.float32), (page - board).astype(np.float32)
+    noise = float(np.median(np.abs(np.diff(page[::2].astype(np.int16), prepend=page[::2, :1]))))
+    # Gaps between strokes stand out too, but they match the local median tone where strokes do not.
+    above_usual = page - _local_median(page)
+    as_light = _strength(np.minimum(light, above_usual) - 2 * noise, board)
+    if as_light > DARK_INK_ODDS * _strength(np.minimum(dark, -above_usual) - 2 * noise, paper):
+        ink = light
+    else:
+        # A shadow dims ink's contrast along with the paper. What is far darker still is the desk.
+        lit = paper / np.float32(max(1, paper.max()))
+        ink = dark / np.where(lit > 0.45, lit, 1.5 - lit).astype(np.float32)
+    ink = (ink - np.quantile(ink[::2, ::2], 0.4)).clip(0)
+    if min(page.shape) >= RULED_SIDE:
+        ink = _without_ruling(_without_ruling(ink).T).T
+    return ink, noise
 
 
-def _roughness(image: Array) -> int:
-    levels = image.astype(np.int16)
-    return int(np.abs(np.diff(levels, axis=0)).sum() + np.abs(np.diff(levels, axis=1)).sum())
+def _framed(page: Array, margin: int) -> Array:
+    """Continue the paper past the edges: in its one tone if it has one, so that a tight crop loses no stroke."""
+    border = np.concatenate([page[0], page[-1], page[:, 0], page[:, -1]])
+    tone = np.median(border)
+    if np.mean(np.abs(border - tone) < FAINTEST) > 0.55 and abs(np.median(page) - tone) < FAINTEST:
+        return np.pad(page, margin, constant_values=tone)
+    return np.pad(page, margin, mode="edge")
+
+
+def _local_median(page: Array) -> Array:
+    coarse = np.asarray(Image.fromarray(page).resize((32, 32), Image.Resampling.NEAREST))
+    neighbours = sliding_window_view(np.pad(coarse, 8, mode="reflect"), (17, 17))[:, :, ::2, ::2]
+    medians = np.sort(neighbours.reshape(32, 32, -1))[:, :, 40].astype(np.float32)
+    return np.asarray(Image.fromarray(medians).resize(page.shape[::-1], Image.Resampling.BILINEAR))
+
+
+def _strength(ink: Array, ground: Array) -> float:
+    """The energy of the ink's edges where the ground is even, which it is not along a sheet's edge or a shadow's."""
+    lightest, darkest = dilate(dilate(ground, 3, 0), 3, 1), ~dilate(dilate(~ground, 3, 0), 3, 1)
+    ink = (ink - (lightest - darkest)).clip(0)
+    return float(np.square(np.diff(ink, axis=0)).sum() + np.square(np.diff(ink, axis=1)).sum())
 
 
 def _without_ruling(ink: Array) -> Array:
@@ -64,12 +94,16 @@ def _crop_to_character(ink: Array) -> Array:
     """Keep the main stroke and the pieces that belong to it; drop specks and marks along the edges."""
     mask = ink > INK
     owner, boxes = pieces(mask)
-    mass = np.bincount(owner, ink[mask])
+    inwards = [
+        np.minimum(1, 8 * np.minimum(at + 1, side - at) / side)
+        for at, side in zip(mask.nonzero(), ink.shape, strict=True)
+    ]
+    mass = np.bincount(owner, ink[mask] * (inwards[0] * inwards[1]) ** 2)
     top, left, bottom, right = boxes.T
     on_edge = (top == 0) | (left == 0) | (bottom == len(ink)) | (right == ink.shape[1])
-    main = int((mass * np.where(on_edge, 0.1, 1)).argmax())
+    main = int((mass * np.where(on_edge, 0.5, 1)).argmax())
     kept = np.arange(len(mass)) == main
-    candidates = (mass > 0.02 * mass[main]) & (~on_edge | on_edge[main])
+    candidates = mass > np.where(on_edge & ~on_edge[main], 0.1, 0.02) * mass[main]
     while True:
         box = top[kept].min(), left[kept].min(), bottom[kept].max(), right[kept].max()
         size = max(box[2] - box[0], box[3] - box[1])

@@ -19,9 +19,8 @@ def dilate(image: Array, reach: int, axis: int) -> Array:
 
 def closing(image: Array, reach: int) -> Array:
     """Fill in the dark features of a uint8 image that are narrower than twice `reach`."""
-    padded = np.pad(image, reach, mode="edge")  # or a gradient would flatten towards the edges
-    lightened = dilate(dilate(padded, reach, 0), reach, 1)
-    return ~dilate(dilate(~lightened, reach, 0), reach, 1)[reach:-reach, reach:-reach]
+    lightened = dilate(dilate(image, reach, 0), reach, 1)
+    return ~dilate(dilate(~lightened, reach, 0), reach, 1)
 
 
 def thicken(image: Array, radius: int) -> Array:

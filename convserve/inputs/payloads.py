@@ -77,15 +77,11 @@ class Unpacker:
         if kind == "JSON":
             return self._value(parse_json(content, self._limits), depth)
         if kind in ("multipart", "form"):
-            parts = (
-                forms.multipart(content, self._limits) if kind == "multipart" else forms.urlencoded(content)
-            )
+            parts = forms.multipart(content, self._limits) if kind == "multipart" else forms.urlencoded(content)
             files = forms.payloads(parts)
             return self._content(files[0], depth + 1) if len(files) == 1 else self._each(files, depth + 1)
         if kind != "text":
-            remedy = REFUSED.get(
-                kind, "Send an image, JSON, CSV or .npy, or give the file to convserve predict."
-            )
+            remedy = REFUSED.get(kind, "Send an image, JSON, CSV or .npy, or give the file to convserve predict.")
             raise InputError(f"Got {kind} data, which is not read here. {remedy}")
         if (decoded := forms.from_base64(content)) and sniff(decoded) != "text":
             return self._content(decoded, depth + 1)
@@ -109,17 +105,13 @@ class Unpacker:
             if self._wrapper(first) or any(isinstance(value, list) for value in first.values()):
                 return self._each(items, depth)
             return self._table(table_of_rows(enumerate(items)), as_batch=True)
-        if isinstance(first, bytes | np.ndarray | Image.Image) or (
-            isinstance(first, str) and len(first) > 24
-        ):
+        if isinstance(first, bytes | np.ndarray | Image.Image) or (isinstance(first, str) and len(first) > 24):
             return self._each(items, depth)
         try:
             return self._array(from_lists(items))
         except RaggedError:
             contract = self._contract
-            takes_any_length = isinstance(contract, SignalContract) and (
-                contract.windows or contract.variable_length
-            )
+            takes_any_length = isinstance(contract, SignalContract) and (contract.windows or contract.variable_length)
             is_batch = contract.shape[0] == 1 or (first and isinstance(first[0], list))
             if takes_any_length and is_batch:
                 return self._each(items, depth)
@@ -129,9 +121,7 @@ class Unpacker:
         wrapper = self._wrapper(fields)
         if wrapper is None or "columns" in fields:
             if not any(isinstance(value, list | dict) or is_number(value) for value in fields.values()):
-                raise self._unusable(
-                    f'the object {shorten(fields)}, with nothing under "data" or "instances"'
-                )
+                raise self._unusable(f'the object {shorten(fields)}, with nothing under "data" or "instances"')
             return self._table(table_of_object(fields))
         value = fields[wrapper]
         if "shape" in fields and isinstance(value, list) and fields.get("datatype") != "BYTES":
@@ -181,9 +171,7 @@ class Unpacker:
 
     def _unusable(self, what: str) -> InputError:
         files = "PNG, JPEG, BMP, GIF, WebP, TIFF" if isinstance(self._contract, ImageContract) else "CSV"
-        return InputError(
-            f"Got {what}. The model takes {self._contract.describe()}. Send {files}, JSON or .npy."
-        )
+        return InputError(f"Got {what}. The model takes {self._contract.describe()}. Send {files}, JSON or .npy.")
 
 
 def _tensor(fields: dict[str, Any], data: list[Any]) -> Array:

@@ -35,9 +35,7 @@ def read(path: Path, reading: Reading, split: Split = "test") -> Iterator[Record
     try:
         if not path.exists():
             raise InputError("No such file or folder.")
-        yield from (
-            _folder(path, reading, split) if path.is_dir() else _file(path, reading, split, str(path), None)
-        )
+        yield from (_folder(path, reading, split) if path.is_dir() else _file(path, reading, split, str(path), None))
     except InputError as error:
         raise error.at(str(path)) from None
 
@@ -115,11 +113,7 @@ def _file(path: Path, reading: Reading, split: Split, source: str, label: str | 
             elif kind == "zip" and _is_workbook(path):
                 yield from table_records(read_xlsx(path, reading), reading, source, label)
             elif kind in ("zip", "npy"):
-                arrays = (
-                    datasets.read_npz(path, reading, split)
-                    if kind == "zip"
-                    else (from_npy(stream.read()), None)
-                )
+                arrays = datasets.read_npz(path, reading, split) if kind == "zip" else (from_npy(stream.read()), None)
                 yield from _arrays(*arrays, reading, source, label)
             elif kind == "JSON" and path.suffix.lower() in (".jsonl", ".ndjson"):
                 table = table_of_rows(json_lines(stream, reading.limits), "line")
@@ -144,9 +138,7 @@ def _image_of(content: bytes, reading: Reading) -> ImageFile:
     if kind in REFUSED:
         raise InputError(f"Got {kind} data, which is not read here. {REFUSED[kind]}")
     if kind not in IMAGES:
-        raise InputError(
-            f"The file is {'not an image' if content else 'empty'}. Images are {', '.join(IMAGES)}."
-        )
+        raise InputError(f"The file is {'not an image' if content else 'empty'}. Images are {', '.join(IMAGES)}.")
     return check_image(content, reading.limits)
 
 
@@ -171,9 +163,7 @@ def _text(stream: io.BufferedReader, reading: Reading, source: str, label: str |
     return table_records(read_delimited(chain(head, lines), reading), reading, source, label)
 
 
-def _arrays(
-    array: Array, labels: Array | None, reading: Reading, source: str, label: str | None
-) -> Iterator[Record]:
+def _arrays(array: Array, labels: Array | None, reading: Reading, source: str, label: str | None) -> Iterator[Record]:
     flag = reading.flags.label
     if labels is None and flag and flag.lower().endswith(".npy"):
         labels = from_npy(Path(flag).read_bytes())
@@ -181,9 +171,7 @@ def _arrays(
         return datasets.labelled_arrays(array, labels, source)
     flagged = flag or reading.flags.time or reading.flags.ids or reading.flags.channels
     if array.ndim == 2 and array.size and (flagged or (reading.labelled and label is None)):
-        return table_records(
-            Table(None, Block(array, range(len(array))), row_word="row"), reading, source, label
-        )
+        return table_records(Table(None, Block(array, range(len(array))), row_word="row"), reading, source, label)
     if reading.labelled and label is None:
         raise InputError(
             "The array has no labels. Give them as --label LABELS.npy, save both in an .npz, or put the "
@@ -196,11 +184,7 @@ def _json(value: Any, reading: Reading, source: str, label: str | None) -> Itera
     needs_label = reading.labelled and label is None
     if isinstance(value, dict) and "columns" not in value and (needs_label or not reading.contract):
         value = value.get("data", value.get("instances", value))
-    if (
-        isinstance(value, list)
-        and value
-        and (needs_label or (isinstance(value[0], dict) and not reading.contract))
-    ):
+    if isinstance(value, list) and value and (needs_label or (isinstance(value[0], dict) and not reading.contract)):
         return table_records(table_of_rows(enumerate(value)), reading, source, label)
     if isinstance(value, dict) and (needs_label or not reading.contract):
         return table_records(table_of_object(value), reading, source, label)

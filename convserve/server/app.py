@@ -31,9 +31,7 @@ class App:
         if self._key and _segments(target) != ("ping",):
             scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
             if scheme.lower() != b"bearer" or not hmac.compare_digest(key.strip(), self._key):
-                raise UnauthorizedError(
-                    "Send the server's API key, as the header 'Authorization: Bearer KEY'."
-                )
+                raise UnauthorizedError("Send the server's API key, as the header 'Authorization: Bearer KEY'.")
         self.settings.limits.check("max_body_bytes", body_bytes, "bytes")
 
     def handle(self, request: Request, respond: Respond) -> None:

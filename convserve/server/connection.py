@@ -66,9 +66,7 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserError as error:
             cause = error.__context__
             self._refuse(
-                cause
-                if isinstance(cause, ConvserveError)
-                else InputError(f"This is not valid HTTP: {error}.")
+                cause if isinstance(cause, ConvserveError) else InputError(f"This is not valid HTTP: {error}.")
             )
         except ConvserveError as error:
             self._refuse(error)
@@ -114,9 +112,7 @@ class Connection(asyncio.Protocol):
         parser = self._parser
         if parser.should_upgrade():
             return
-        request = Request(
-            parser.get_method(), self._target, self._headers, b"".join(self._body), self._is_gone
-        )
+        request = Request(parser.get_method(), self._target, self._headers, b"".join(self._body), self._is_gone)
         self._backlog.append((request, parser.should_keep_alive() and parser.get_http_version() == "1.1"))
         self._receiving = False
         self._start_request()

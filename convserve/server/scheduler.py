@@ -59,15 +59,11 @@ class Scheduler:
         predictor = model.predictor
         self._check_room(request)
         if len(request.body) > INLINE_BODY:
-            return self.in_thread(
-                request, partial(self._unpack_and_answer, model, request.body), respond, respond
-            )
+            return self.in_thread(request, partial(self._unpack_and_answer, model, request.body), respond, respond)
         unpacked = predictor.unpack(request.body)
         estimate = working_bytes(unpacked, predictor.contract)
         if estimate > INLINE_WORKING_BYTES:
-            return self.in_thread(
-                request, partial(self._answer_alone, model, unpacked, estimate), respond, respond
-            )
+            return self.in_thread(request, partial(self._answer_alone, model, unpacked, estimate), respond, respond)
         fitted = predictor.fit(unpacked)
         job = Job(fitted, request, respond)
         if isinstance(fitted, list) and len(samples_in(fitted)) > MAX_BATCH:
@@ -79,9 +75,7 @@ class Scheduler:
         self._queued += 1
         return None
 
-    def in_thread(
-        self, request: Request, work: Callable[[], T], then: Callable[[T], None], respond: Respond
-    ) -> None:
+    def in_thread(self, request: Request, work: Callable[[], T], then: Callable[[T], None], respond: Respond) -> None:
         """Run `work` off the loop and `then` on it. If either fails, the request gets the error."""
         self._check_room(request)
         self._queued += 1

@@ -21,9 +21,7 @@ MOST_WORKERS = 16
 def check(settings: Settings) -> None:
     """Refuse an unsafe address or a port that is taken."""
     try:
-        family, _, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[
-            0
-        ]
+        family, _, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
         if not (ipaddress.ip_address(address[0]).is_loopback or settings.api_key or settings.no_auth):
             raise ConvserveError(
                 f"{settings.host} is open to other machines. Set CONVSERVE_API_KEY, or pass --no-auth."
@@ -45,17 +43,13 @@ def run(settings: Settings, greeting: str = "") -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     family, _, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
     # A socket each, so that the kernel spreads connections evenly. They outlive a worker that dies.
-    listeners = [
-        socket.create_server(address[:2], family=family, backlog=2048, reuse_port=True) for _ in range(count)
-    ]
+    listeners = [socket.create_server(address[:2], family=family, backlog=2048, reuse_port=True) for _ in range(count)]
     context = multiprocessing.get_context("spawn")
     workers: dict[int, BaseProcess] = {}
 
     def start(index: int) -> Connection:
         receiver, sender = context.Pipe(duplex=False)
-        workers[index] = context.Process(
-            target=_work, args=(settings, listeners[index], threads, sender, index == 0)
-        )
+        workers[index] = context.Process(target=_work, args=(settings, listeners[index], threads, sender, index == 0))
         workers[index].start()
         sender.close()
         return receiver
@@ -88,9 +82,7 @@ def run(settings: Settings, greeting: str = "") -> None:
             worker.join()
 
 
-def _work(
-    settings: Settings, listener: socket.socket, threads: int, ready: Connection, is_first: bool
-) -> None:
+def _work(settings: Settings, listener: socket.socket, threads: int, ready: Connection, is_first: bool) -> None:
     from convserve.server.worker import work  # only the children pay for ONNX Runtime
 
     work(settings, listener, threads, ready, is_first)

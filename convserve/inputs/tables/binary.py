@@ -60,9 +60,7 @@ def read_xlsx(path: Path, reading: Reading) -> Table:
     except CalamineError as error:
         raise InputError(f"The workbook is damaged ({error}).") from None
     rows = {name: sheet.to_python() for name, sheet in sheets.items()}
-    sizes = {
-        name: sum(is_number(cell) for row in found[:200] for cell in row) for name, found in rows.items()
-    }
+    sizes = {name: sum(is_number(cell) for row in found[:200] for cell in row) for name, found in rows.items()}
     tables = [name for name, size in sizes.items() if 10 * size > max(sizes.values())]
     if len(tables) != 1:
         found = f"numbers on several sheets ({', '.join(tables)})" if tables else "no numbers"

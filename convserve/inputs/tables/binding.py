@@ -54,11 +54,7 @@ def _rows(table: Table, layout: Layout, reading: Reading) -> Rows:
     if width == channels:
         return "steps"
     if channels == 1:
-        return (
-            "samples"
-            if contract.takes_length(width) or len(table.head.cells) < contract.shape[1]
-            else "steps"
-        )
+        return "samples" if contract.takes_length(width) or len(table.head.cells) < contract.shape[1] else "steps"
     return "channels" if len(table.head.cells) == channels else "steps"
 
 
@@ -67,9 +63,7 @@ def _spare_label(table: Table, layout: Layout, reading: Reading) -> int | None:
     contract, width = reading.contract, len(layout.features)
     if contract is None or width < 2:
         return None
-    ends = [
-        end for end in (layout.features[0], layout.features[-1]) if holds_labels(table, end, reading.labels)
-    ]
+    ends = [end for end in (layout.features[0], layout.features[-1]) if holds_labels(table, end, reading.labels)]
     one_too_many = width - 1 in (contract.shape[0], math.prod(contract.shape))
     for end in ends:
         # Numbers need more evidence than words: a signal one step too long may well begin with 0 or 1.

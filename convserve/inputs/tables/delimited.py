@@ -33,8 +33,7 @@ def read_delimited(lines: Iterator[str], reading: Reading) -> Table:
     table = table_with_header(_split(chain(head, lines), separator), reading)
     cells = [cell.strip() for cell in table.head.cells.flat[:20_000] if isinstance(cell, str) and "," in cell]
     table.decimal_comma = any(
-        COMMA_DECIMAL.fullmatch(cell) and (separator == ";" or not COMMA_THOUSANDS.fullmatch(cell))
-        for cell in cells
+        COMMA_DECIMAL.fullmatch(cell) and (separator == ";" or not COMMA_THOUSANDS.fullmatch(cell)) for cell in cells
     )
     return table
 

@@ -46,9 +46,7 @@ def _check_features(table: Table, layout: Layout) -> None:
     for index in np.flatnonzero(np.isnan(values).mean(axis=0) >= 0.5):
         if holds_text(table, column := layout.features[index]):
             example = next(cell for cell in table.head.cells[:, column] if not is_missing(cell))
-            raise LayoutError(
-                f"{_sentence(table.column(column))} holds text, such as {shorten(example)}. {remedy}"
-            )
+            raise LayoutError(f"{_sentence(table.column(column))} holds text, such as {shorten(example)}. {remedy}")
     if len(values) < 8 or len(layout.features) < 2:
         return
     with np.errstate(invalid="ignore"):

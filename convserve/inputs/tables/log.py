@@ -51,9 +51,7 @@ class Log:
         groups = np.zeros(len(self.values), np.int64)
         used: list[int] = []
         ids = [c for c in self._layout.ids if not self._is_counter(c)]
-        for column, codes in sorted(
-            ((c, _codes(self.texts[c])) for c in ids), key=lambda pair: pair[1].max()
-        ):
+        for column, codes in sorted(((c, _codes(self.texts[c])) for c in ids), key=lambda pair: pair[1].max()):
             finer = _codes(groups * (codes.max() + 1) + codes)
             if 2 * (finer.max() + 1) <= len(finer):
                 groups, used = finer, [*used, column]

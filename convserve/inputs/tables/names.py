@@ -4,9 +4,7 @@ import re
 import unicodedata
 from functools import lru_cache
 
-LABEL = re.compile(
-    r"labels?|class(es)?|target|category|activity|gesture|(class|label|activity)_?(name|label)"
-)
+LABEL = re.compile(r"labels?|class(es)?|target|category|activity|gesture|(class|label|activity)_?(name|label)")
 COUNTER = re.compile(r"|index|idx|unnamed_\d+|row|no|nr|step|frame|index_level_\d+")
 ID = re.compile(
     r"id|uuid|\w+_id|id_\w+|subject|user|participant|patient|session|trial|recording|series|device"

@@ -53,9 +53,7 @@ def _samples(table: Table, layout: Layout, source: str, label: str | None) -> It
             yield Record.of(f"{source}:{name}", own_label, raw)
 
 
-def _recordings(
-    table: Table, layout: Layout, reading: Reading, source: str, label: str | None
-) -> Iterator[Record]:
+def _recordings(table: Table, layout: Layout, reading: Reading, source: str, label: str | None) -> Iterator[Record]:
     log = Log(table, layout)
     if layout.rows == "channels":
         values = log.values
@@ -82,9 +80,7 @@ def _recordings(
             cuts.update(gaps(log.times[rows]))
         for start, end in pairwise(sorted(cuts)):
             part = f"{id}:{log.lines[rows[start]]}" if reading.windowed else id
-            yield Record.of(
-                part, label if layout.label is None else labels[start], log.series(rows[start:end])
-            )
+            yield Record.of(part, label if layout.label is None else labels[start], log.series(rows[start:end]))
 
 
 def _packed(table: Table, reading: Reading, source: str, label: str | None) -> Iterator[Record]:

@@ -105,9 +105,7 @@ def _is_empty(table: Table, column: int) -> bool:
 def _find_features(table: Table, finder: Finder, stored: Columns) -> list[int]:
     found = [finder.named(name) for name in stored.features]
     if missing := [str(name) for name, index in zip(stored.features, found, strict=True) if index is None]:
-        raise InputError(
-            f"The model takes columns by name, and these are missing: {some(missing)}. {listing(table)}"
-        )
+        raise InputError(f"The model takes columns by name, and these are missing: {some(missing)}. {listing(table)}")
     return [index for index in found if index is not None]
 
 
@@ -116,9 +114,7 @@ def _assign_by_name(layout: Layout, free: dict[int, str], needs_label: bool) -> 
     if layout.label is None:
         labels = [index for index, key in keys.items() if names.LABEL.fullmatch(key)]
         if needs_label and len(labels) > 1:
-            raise InputError(
-                f"{some([free[i] for i in labels])} could each be the label. Pick one with --label."
-            )
+            raise InputError(f"{some([free[i] for i in labels])} could each be the label. Pick one with --label.")
         if needs_label and not labels and not {"x", "z"} & set(keys.values()):
             labels = [index for index, key in keys.items() if key == "y"]
         layout.label = labels[0] if labels else None

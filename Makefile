@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.train
+	$(BIN)/convserve demo $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy convserve handlers training
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+# One stamp per extra, so that each target installs only what it needs, and only once.
+.venv/.%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[$*]'
+	touch $@
