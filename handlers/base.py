@@ -42,7 +42,7 @@ class Handler:
         )
         self.predictor.warm_up()
         # TorchServe logs two lines per batch at INFO, and its front end parses each with regular expressions.
-        logging.getLogger("ts").setLevel(logging.WARNING)
+        logging.getLogger().setLevel(logging.WARNING)
 
     def preprocess(self, payload: bytes | list[bytes]) -> Fitted:
         """One request's body, or its files, to a sample or a list of samples. Raise InputError to refuse it."""

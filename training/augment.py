@@ -58,4 +58,5 @@ def _with_lead_in(ink: Array, random: np.random.Generator) -> Array:
 
 
 def _turned(direction: Array, angle: float) -> Array:
-    return np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]) @ direction
+    x, y = direction
+    return np.array([x * np.cos(angle) - y * np.sin(angle), x * np.sin(angle) + y * np.cos(angle)])

@@ -205,16 +205,16 @@ def _resize(image: Image.Image, contract: ImageContract) -> Image.Image:
     _, height, width = contract.shape
     resample = Image.Resampling.BILINEAR  # Pillow antialiases when it shrinks
     if contract.fit == "stretch":
-        return image.resize((width, height), resample, reducing_gap=3)
+        return image.resize((width, height), resample, reducing_gap=8)
     if contract.fit == "crop":
         scale = min(image.width / width, image.height / height)
         left, top = max(0, image.width - width * scale) / 2, max(0, image.height - height * scale) / 2
         box = (left, top, image.width - left, image.height - top)
-        return image.resize((width, height), resample, box, reducing_gap=3)
+        return image.resize((width, height), resample, box, reducing_gap=8)
     scale = min(width / image.width, height / image.height)
     size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
     colour = float(contract.background == "white") if image.mode == "F" else contract.background
     canvas = Image.new(image.mode, (width, height), colour)
     corner = (width - size[0]) // 2, (height - size[1]) // 2
-    canvas.paste(image.resize(size, resample, reducing_gap=3), corner)
+    canvas.paste(image.resize(size, resample, reducing_gap=8), corner)
     return canvas

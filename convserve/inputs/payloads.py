@@ -1,6 +1,7 @@
 """A request's body, or a value from Python, to raw samples nested as the reply will be."""
 
 import io
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -21,7 +22,7 @@ from convserve.inputs.tables.delimited import read_delimited, text_lines
 from convserve.inputs.tables.names import key
 from convserve.inputs.tables.objects import table_of_object, table_of_rows
 from convserve.inputs.tables.records import table_records
-from convserve.inputs.tables.table import Table
+from convserve.inputs.tables.table import NoRowsError, Table
 
 BATCH_KEYS = ("instances", "inputs", "images")
 WRAPPER_KEYS = (*BATCH_KEYS, *forms.FIELDS, "b64")
@@ -92,10 +93,11 @@ class Unpacker:
             raise self._unusable("an empty body")
         if len(content) > self._limits.max_values // 2:
             self._limits.check("max_values", sum(map(content.count, b",;|\t\n")), "values")
-        table = read_delimited(text_lines(io.BytesIO(content)), self.reading)
-        if not any(map(is_number, table.head.cells.flat)):
-            raise self._unusable(f"the text {shorten(content[:80].decode(errors='replace'))}")
-        return self._table(table)
+        with suppress(NoRowsError):
+            table = read_delimited(text_lines(io.BytesIO(content)), self.reading)
+            if table.head.faults or any(map(is_number, table.head.cells.flat)):
+                return self._table(table)
+        raise self._unusable(f"the text {shorten(content[:80].decode(errors='replace'))}, with no rows of numbers")
 
     def _list(self, items: list[Any], depth: int) -> Unpacked:
         if not items:

@@ -56,7 +56,7 @@ def read_xlsx(path: Path, reading: Reading) -> Table:
         raise missing_extra("Reading xlsx", "tables") from None
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
-            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+            sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names}
     except CalamineError as error:
         raise InputError(f"The workbook is damaged ({error}).") from None
     rows = {name: sheet.to_python() for name, sheet in sheets.items()}

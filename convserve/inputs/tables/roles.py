@@ -136,7 +136,7 @@ def guess_label(table: Table, layout: Layout, reading: Reading, source: str) -> 
         candidates = [column for column in layout.features if holds_text(table, column)]
     else:
         ends = dict.fromkeys(layout.features[:1] + layout.features[-1:])
-        candidates = [end for end in ends if holds_text(table, end) or _is_whole(table, end)]
+        candidates = [end for end in ends if _lacks_fractions(table, end)]
     tests = [
         lambda column: holds_labels(table, column, reading.labels),
         lambda column: holds_text(table, column) and 2 * len(set(map(text, cells[:, column]))) <= len(cells),
@@ -153,6 +153,7 @@ def holds_labels(table: Table, column: int, labels: tuple[str, ...]) -> bool:
     return set(map(text, table.head.cells[:, column])) <= set(labels)
 
 
-def _is_whole(table: Table, column: int) -> bool:
-    values = np.array([number(cell, table.decimal_comma) for cell in table.head.cells[:, column]])
-    return bool((values == np.rint(values)).mean() > 0.8)
+def _lacks_fractions(table: Table, column: int) -> bool:
+    cells = table.head.cells[:, column]
+    whole = [not is_missing(c) and (not is_number(c) or number(c, table.decimal_comma).is_integer()) for c in cells]
+    return bool(np.mean(whole) > 0.8)

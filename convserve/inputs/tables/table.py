@@ -17,6 +17,10 @@ Row = tuple[int, Sequence[object] | InputError]
 """A line number, and the line's cells or why it has none."""
 
 
+class NoRowsError(InputError):
+    """There is at most a header."""
+
+
 @dataclass
 class Block:
     cells: Array  # [rows, columns], padded with None
@@ -64,7 +68,7 @@ class Table:
     def of_blocks(cls, names: list[str] | None, blocks: Iterator[Block]) -> "Table":
         head = next(blocks, None)
         if head is None or head.cells.size == 0:
-            raise head.faults[0] if head and head.faults else InputError("The table has no rows of data.")
+            raise head.faults[0] if head and head.faults else NoRowsError("The table has no rows of numbers.")
         return cls(names, head, blocks)
 
     @classmethod

@@ -1,0 +1,93 @@
+import shutil
+
+import numpy as np
+import pytest
+from convserve.training import train
+from hypothesis import HealthCheck, settings
+from support import SAMPLES, require, running
+
+import convserve
+from convserve.cli import main
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def sensor_log(rows=600, step=0.02, seed=0):
+    """A CSV log whose label changes every 150 rows."""
+    random = np.random.default_rng(seed)
+    lines = ["time,x,y,z,label"]
+    for row in range(rows):
+        shaking = row // 150 % 2
+        x, y, z = random.normal(0, 0.1, 3) + shaking * np.sin(row * 2.0) * np.array([2, 1, 0])
+        lines.append(f"{row * step:.3f},{x:.4f},{y:.4f},{z:.4f},{'shake' if shaking else 'rest'}")
+    return "\n".join(lines) + "\n"
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """Real models: handwritten digits, six-channel motion, and a windowed log."""
+    home = tmp_path_factory.mktemp("trained")
+    where = {"store": home / "store", "runs": home / "runs", "quiet": True}
+    train(SAMPLES, "digits", handwriting=True, epochs=5, **where)
+    train(SAMPLES / "BasicMotions_TRAIN.ts", "motion", epochs=60, **where)
+    (home / "log.csv").write_text(sensor_log(1200))
+    train(home / "log.csv", "shakes", window=30, stride=15, epochs=30, **where)
+    return home / "store"
+
+
+@pytest.fixture
+def own_store(store, tmp_path):
+    return shutil.copytree(store, tmp_path / "store")
+
+
+@pytest.fixture(scope="session")
+def log_text():
+    return sensor_log
+
+
+@pytest.fixture(scope="session")
+def digits(store):
+    return convserve.load("digits", store)
+
+
+@pytest.fixture(scope="session")
+def motion(store):
+    return convserve.load("motion", store)
+
+
+@pytest.fixture(scope="session")
+def server(store):
+    with running("serve", "--store", store, "--workers", 1) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def torchserve(store):
+    require("java")
+    with running("torchserve", "--store", store) as started:
+        yield started
+
+
+@pytest.fixture(params=["server", "torchserve"])
+def either_server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run a command in this process, in an empty folder. Returns its exit status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        status = 0
+        try:
+            main(list(map(str, arguments)))
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        return (1, out, err + status) if isinstance(status, str) else (status or 0, out, err)
+
+    return run

@@ -1,0 +1,87 @@
+import re
+import socket
+
+import pytest
+import requests
+from hypothesis import given
+from hypothesis import strategies as st
+from support import SEVEN, WALKING, best, running
+
+PNG = SEVEN.read_bytes()
+
+
+def message(body=PNG, path="/predictions/digits", headers=""):
+    return f"POST {path} HTTP/1.1\r\nHost: x\r\n{headers}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+
+def exchange(server, *pieces):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=20) as client:
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for piece in pieces:
+            client.sendall(piece)
+        client.shutdown(socket.SHUT_WR)
+        return b"".join(iter(lambda: client.recv(65536), b""))
+
+
+def statuses(replies):
+    return [int(status) for status in re.findall(rb"HTTP/1.1 (\d+)", replies)]
+
+
+@given(st.integers(1, 900))
+def test_pipelined_replies_keep_their_order(server, size):
+    stream = (
+        message() + message(b"hello") + message(path="/nope") + message(WALKING.read_bytes(), "/predictions/motion")
+    )
+    replies = exchange(server, *(stream[at : at + size] for at in range(0, len(stream), size)))
+    assert statuses(replies) == [200, 400, 404, 200] and replies.index(b'{"7"') < replies.index(b'{"Walking"')
+
+
+def test_chunked_expect_and_upgrade(server):
+    assert best(requests.post(f"{server.url}/predictions/digits", iter([PNG[:50], PNG[50:]])).json()) == "7"
+    assert statuses(exchange(server, message(headers="Expect: 100-continue\r\n"))) == [100, 200]
+    upgrade = message(headers="Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n")
+    assert statuses(exchange(server, upgrade[:-100], upgrade[-100:], message())) == [200, 200]
+
+
+def test_methods(server):
+    assert requests.get(f"{server.url}/predictions/digits").status_code == 405
+    assert exchange(server, b"HEAD /ping HTTP/1.0\r\n\r\n").endswith(b"\r\n\r\n")
+
+
+def test_oversized_heads_are_refused(server):
+    assert statuses(exchange(server, message(headers=f"X: {'a' * 70_000}\r\n"))) == [413]
+    assert statuses(exchange(server, b"GET / HTTP/1.1\r\nX: ", *[b"a" * 50_000] * 40)) == [413]
+
+
+@given(st.integers(0, 120), st.integers(0, 20), st.binary(max_size=8))
+def test_fuzzed_http_gets_no_500_and_no_hang(server, at, length, piece):
+    assert 500 not in statuses(exchange(server, message()[:at] + piece + message()[at + length :]))
+    assert statuses(exchange(server, message())) == [200]
+    assert "Traceback" not in server.output()
+
+
+@pytest.fixture(scope="module")
+def guarded(store):
+    env = {"CONVSERVE_API_KEY": "sesame", "CONVSERVE_MAX_BODY_BYTES": "1000", "CONVSERVE_TIMEOUT": "1"}
+    with running("serve", "--store", store, "--workers", 1, env=env) as started:
+        yield started
+
+
+def test_the_api_key(guarded):
+    for key, status in [(None, 401), ("Bearer wrong", 401), ("sesame", 401), ("Bearer sesame", 200)]:
+        reply = requests.post(f"{guarded.url}/predictions/digits", PNG, headers={"Authorization": key})
+        assert reply.status_code == status
+    assert requests.get(f"{guarded.url}/ping").ok and "sesame" not in guarded.output()
+
+
+@pytest.mark.parametrize("size", [1001, 20_000_000])
+def test_the_body_limit_with_and_without_a_length(guarded, size):
+    for body in (bytes(size), iter([bytes(size - 1), b"0"])):
+        reply = requests.post(f"{guarded.url}/predictions/digits", body, headers={"Authorization": "Bearer sesame"})
+        assert reply.status_code == 413 and "CONVSERVE_MAX_BODY_BYTES" in reply.text
+
+
+def test_a_stalled_client_is_dropped(guarded):
+    with socket.create_connection(("127.0.0.1", guarded.port), timeout=20) as client:
+        client.sendall(message()[:30])
+        assert client.recv(100) == b""

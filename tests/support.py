@@ -1,0 +1,102 @@
+"""Helpers that tests share."""
+
+import io
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from convserve import samples
+from convserve.bundle.contract import ImageContract, SignalContract
+from convserve.inputs.fitting import fit_request
+from convserve.inputs.payloads import Unpacker
+from convserve.inputs.raw import Reading
+from convserve.limits import Limits
+
+SAMPLES = Path(samples.__file__).parent
+SEVEN = SAMPLES / "seven.png"
+WALKING = SAMPLES / "walking.json"
+CONVSERVE = [sys.executable, "-m", "convserve"]
+GREY = ImageContract(shape=(1, 28, 28))
+COLOUR = ImageContract(shape=(3, 12, 20), background="white")
+SIGNAL = SignalContract(shape=(3, 8))
+
+
+def tensor(payload, contract, limits=None, labels=()):
+    return fit_request(Unpacker(Reading(contract, limits or Limits(), labels))(payload), contract)
+
+
+def encoded(image, format="PNG", **options):
+    stream = io.BytesIO()
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(stream, format, **options)
+    return stream.getvalue()
+
+
+def npy(array):
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
+
+
+def best(answer):
+    return next(iter(answer))
+
+
+def assert_same(answer, expected):
+    assert best(answer) == best(expected)
+    for label in answer.keys() | expected.keys():
+        # Labels that tie for fifth place may swap.
+        got, wanted = (ranking.get(label, min(ranking.values())) for ranking in (answer, expected))
+        assert got == pytest.approx(wanted, abs=1e-4)
+
+
+def require(program):
+    if not shutil.which(program):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+
+
+def free_ports(count=3):
+    """The first of several free ports in a row, below the range that clients draw from."""
+    for port in np.random.default_rng().integers(12000, 30000, 100).tolist():
+        try:
+            with ExitStack() as held:
+                for offset in range(count):
+                    held.enter_context(socket.create_server(("127.0.0.1", port + offset)))
+            return port
+        except OSError:
+            continue
+    raise RuntimeError("no free ports")
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return result
+
+
+@contextmanager
+def running(*arguments, program=CONVSERVE, env=None, ready="Ctrl-C stops", **options):
+    """A convserve server on a port of its own."""
+    port = free_ports()
+    with tempfile.NamedTemporaryFile() as log:
+        command = [*program, *map(str, arguments), "--port", str(port)]
+        with subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}), **options) as process:
+            try:
+                output = Path(log.name).read_text
+                eventually(lambda: ready in output() or process.poll() is not None, 240)
+                assert process.poll() is None, output()
+                yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, process=process, output=output)
+            finally:
+                process.terminate()
