@@ -1,5 +1,6 @@
 """The training data as one array."""
 
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +80,15 @@ def _report(
 def _check_classes(counts: Counter[str], lost: Counter[str], problems: list[str]) -> None:
     if not counts:
         raise InputError(f"No sample can be used. {problems[0]}")
+    spellings: dict[str, str] = {}
+    for label in [*counts, *lost]:
+        loose = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0").removesuffix(".0")
+        # 'a' and 'A' may well be two classes; 'walk' and 'Walk' hardly are.
+        if spellings.setdefault(loose, label) != label and not (len(label) == len(spellings[loose]) == 1):
+            raise InputError(
+                f"The labels {shorten(spellings[loose])} and {shorten(label)} look like one class spelled in two "
+                "ways. Spell them alike, or rename one."
+            )
     for label, missing in lost.items():
         if label and missing > MOST_SKIPPED * (missing + counts[label]):
             raise InputError(

@@ -52,7 +52,7 @@ def _remove_paper(page: Array) -> tuple[Array, float]:
     else:
         # A shadow dims ink's contrast along with the paper. What is far darker still is the desk.
         lit: Array = paper / np.float32(max(1, paper.max()))
-        ink = dark / np.where(lit > 0.45, lit, 1.5 - lit).astype(np.float32)
+        ink = np.divide(dark, np.where(lit > 0.45, lit, 1.5 - lit), dtype=np.float32)
     ink = (ink - np.quantile(ink[::2, ::2], 0.4)).clip(0)
     if min(page.shape) >= RULED_SIDE:
         ink = _without_ruling(_without_ruling(ink).T).T

@@ -2,6 +2,8 @@
 
 import io
 import os
+import re
+import unicodedata
 import zipfile
 from collections.abc import Iterator
 from functools import partial
@@ -27,6 +29,7 @@ from convserve.inputs.tables.table import Block, Table
 
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 NOTES = ("readme", "license", "licence")
+ONE_LIST = re.compile(rb"\s*\[\s*[\[{]")
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
 
 
@@ -54,7 +57,7 @@ def _folder(folder: Path, reading: Reading, split: Split) -> Iterator[Record]:
     by_class = reading.labelled and subfolders and not reading.flags.label
     for entry in subfolders if by_class else entries:
         for file in _walk(entry, frozenset()):
-            label = entry.name if by_class else None
+            label = unicodedata.normalize("NFC", entry.name) if by_class else None
             try:
                 yield from _file(file, reading, split, str(file), label)
             except LayoutError as error:
@@ -105,7 +108,8 @@ def _file(path: Path, reading: Reading, split: Split, source: str, label: str | 
         return
     try:
         with path.open("rb") as stream:
-            kind = sniff(stream.peek(1024))
+            start = stream.peek(1024)
+            kind = sniff(start)
             if kind in IMAGES or kind in REFUSED:
                 yield Record.of(source, label, _image_of(stream.read(), reading))
             elif kind == "Parquet":
@@ -115,7 +119,7 @@ def _file(path: Path, reading: Reading, split: Split, source: str, label: str | 
             elif kind in ("zip", "npy"):
                 arrays = datasets.read_npz(path, reading, split) if kind == "zip" else (from_npy(stream.read()), None)
                 yield from _arrays(*arrays, reading, source, label)
-            elif kind == "JSON" and path.suffix.lower() in (".jsonl", ".ndjson"):
+            elif kind == "JSON" and path.suffix.lower() in (".jsonl", ".ndjson") and not ONE_LIST.match(start):
                 table = table_of_rows(json_lines(stream, reading.limits), "line")
                 yield from table_records(table, reading, source, label)
             elif kind == "JSON":

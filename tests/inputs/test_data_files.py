@@ -72,6 +72,7 @@ SAVED = {
     "trailing separator": CLEAN.replace("\n", ",\n"),
     "joined": text([HEADER, *ROWS[:6], HEADER, *ROWS[6:]]),
     "pandas": text([["", *range(20), "label"], *([i, *row[1:]] for i, row in enumerate(ROWS))]),
+    "remarks": text([[*HEADER, "Remarks"], *([*row, "checked"] for row in ROWS)]),
     "label last": text(row[1:] for row in ROWS),
     "label first": text([row[-1], *row[1:-1]] for row in ROWS),
 }
@@ -173,6 +174,7 @@ def test_variable_lengths_train_and_one_cut_row_does_not_count(tmp_path):
         (CLEAN.replace("t19", "class"), "--label"),
         (text([["x", "y", "label"], *([*row[:2], "ab"[i // 6]] for i, row in enumerate(WIDE))]), "--window"),
         (CLEAN.replace("walk", "007"), "two classes"),
+        (CLEAN.replace("walk", "Walk", 1), "spelled in two ways"),
         (text([HEADER]), "no rows"),
         (CLEAN.encode("utf-16"), "UTF-8"),
     ],

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 
@@ -26,7 +27,7 @@ def is_missing(cell: object) -> bool:
 def number(cell: object, decimal_comma: bool = True) -> float:
     """'1,234' is read only in a table known to use decimal commas, and '1.234' only in one that does not."""
     if isinstance(cell, str):
-        cell = cell.strip().replace("\N{MINUS SIGN}", "-")
+        cell = unicodedata.normalize("NFKC", cell).strip().replace("\N{MINUS SIGN}", "-")
         if "," not in cell:
             if decimal_comma and POINT_THOUSANDS.fullmatch(cell):
                 return math.nan
@@ -57,7 +58,7 @@ def numbers(cells: Array, decimal_comma: bool) -> Array:
 def text(cell: object) -> str:
     """A label or an id keeps its spelling, except for the floats that UCR files and spreadsheets write."""
     if isinstance(cell, str):
-        cell = cell.strip()
+        cell = unicodedata.normalize("NFC", cell.strip())  # an accent has two encodings
         if not UCR_LABEL.fullmatch(cell):
             return cell
         cell = float(cell)

@@ -78,7 +78,7 @@ def _locate(rows: list[Cells], expected: set[str]) -> tuple[int | None, int]:
     for index, row in enumerate(rows):
         full = 2 * filled[index] > width
         has_numbers = any(number_at[index][column] for column in numeric if column < len(row))
-        has_words = not all(is_missing(cell) for cell in row)
+        has_words = not all(is_missing(cell) for cell in row) or set(row) <= {"", "-"}  # "-": no unit
         may_be_header = full and has_numbers and header is None and index + 1 < len(rows)
         if may_be_header and (recognised(index) or _counts_columns(row, rows[index + 1])):
             return index, index + 1

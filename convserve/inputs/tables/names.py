@@ -10,6 +10,7 @@ ID = re.compile(
     r"id|uuid|\w+_id|id_\w+|subject|user|participant|patient|session|trial|recording|series|device"
     r"|sample|file(name)?|path|name"
 )
+REMARK = re.compile(r"(note|remark|comment|description)s?")
 TIME = re.compile(
     r"(t|ts|time|date|date_?time|elapsed|epoch)(_?(s|ms|us|ns|sec|seconds|utc))?"
     r"|\w*time_?stamp\w*|seconds(_elapsed)?|millis(econds)?"
@@ -27,4 +28,4 @@ def is_id(name: str) -> bool:
 
 
 def has_role(name: str) -> bool:
-    return bool(is_id(name) or LABEL.fullmatch(key(name)) or TIME.fullmatch(key(name)))
+    return is_id(name) or any(role.fullmatch(key(name)) for role in (LABEL, TIME, REMARK))
