@@ -1,37 +1,108 @@
-"""Accuracy on labelled data."""
+"""How well a model does on labelled data, in memory that does not grow with the data."""
 
+import hashlib
+import heapq
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from convserve.bundle.manifest import FINGERPRINTS
 from convserve.errors import InputError
-from convserve.inputs.raw import ColumnFlags
+from convserve.inputs.chunks import Row
+from convserve.inputs.raw import ColumnFlags, Sample, shorten
 from convserve.inputs.tables.roles import some
 from convserve.predictor import Predictor
 
 NO_LABEL = "There is no label. Use a folder per class, or name the label column with --label."
+CONFIDENCE_BINS = 15
+KEPT_MISTAKES = 24
+KEPT_PER_CLASS = 6
+FINGERPRINT_BYTES = 8
+
+
+def fingerprint(sample: Sample) -> bytes:
+    return hashlib.sha256(sample.tobytes()).digest()[:FINGERPRINT_BYTES]
+
+
+class Mistake(NamedTuple):
+    confidence: float
+    order: int
+    predicted: str
+    row: Row
 
 
 @dataclass
 class Evaluation:
+    confusion: Counter[tuple[str, str]] = field(default_factory=Counter)  # (label, predicted)
     totals: Counter[str] = field(default_factory=Counter)
-    correct: Counter[str] = field(default_factory=Counter)
     skipped: list[str] = field(default_factory=list)
+    seen_in_training: int = 0
+    mistakes: list[Mistake] = field(default_factory=list)  # a heap of the most confident
+    examples: list[Row] = field(default_factory=list)
+    _overconfidence: list[float] = field(default_factory=lambda: [0.0] * CONFIDENCE_BINS)
+
+    def add(self, row: Row, predicted: str, confidence: float) -> None:
+        label = str(row.label)
+        self.totals[label] += 1
+        self.confusion[label, predicted] += 1
+        self._overconfidence[min(int(confidence * CONFIDENCE_BINS), CONFIDENCE_BINS - 1)] += confidence - (
+            label == predicted
+        )
+        if self.totals[label] <= KEPT_PER_CLASS and len(self.examples) < 40 * KEPT_PER_CLASS:
+            self.examples.append(row)
+        if label != predicted:
+            keep = heapq.heappush if len(self.mistakes) < KEPT_MISTAKES else heapq.heappushpop
+            keep(self.mistakes, Mistake(confidence, self.samples, predicted, row))
 
     @property
     def samples(self) -> int:
         return self.totals.total()
 
     @property
+    def correct(self) -> int:
+        return sum(self.confusion[label, label] for label in self.totals)
+
+    @property
     def accuracy(self) -> float:
-        return self.correct.total() / self.samples
+        return self.correct / self.samples
 
     @property
     def recall(self) -> dict[str, float]:
-        return {label: self.correct[label] / total for label, total in sorted(self.totals.items())}
+        return {label: self.confusion[label, label] / total for label, total in sorted(self.totals.items())}
+
+    @property
+    def precision(self) -> dict[str, float]:
+        predicted: Counter[str] = Counter()
+        for (_, label), count in self.confusion.items():
+            predicted[label] += count
+        return {label: self.confusion[label, label] / count for label, count in sorted(predicted.items())}
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {
+            "accuracy": self.accuracy,
+            "balanced_accuracy": float(np.mean(list(self.recall.values()))),
+            "worst_recall": min(self.recall.values()),
+            "majority_baseline": max(self.totals.values()) / self.samples,
+            "calibration_error": sum(map(abs, self._overconfidence)) / self.samples,
+        }
 
     def describe(self) -> str:
-        lines = [f"accuracy: {self.accuracy:.2%} ({self.correct.total():,} of {self.samples:,})"]
+        metrics, recall = self.metrics, self.recall
+        lines = [
+            f"accuracy: {self.accuracy:.2%} ({self.correct:,} of {self.samples:,})",
+            f"  balanced accuracy {metrics['balanced_accuracy']:.2%}, worst recall {metrics['worst_recall']:.2%} "
+            f"({shorten(min(recall, key=recall.__getitem__))}), majority baseline {metrics['majority_baseline']:.2%}, "
+            f"calibration error {metrics['calibration_error']:.2%}",
+        ]
+        if self.seen_in_training:
+            lines.append(
+                f"  {self.seen_in_training:,} of these samples are training data, so the accuracy is higher than "
+                "new data will give."
+            )
         if self.skipped:
             lines += [f"Skipped {len(self.skipped):,}:", *(f"  {problem}" for problem in self.skipped[:20])]
         return "\n".join(lines)
@@ -39,18 +110,20 @@ class Evaluation:
 
 def evaluate(predictor: Predictor, data: Path, flags: ColumnFlags | None = None) -> Evaluation:
     """A sample of a class that the model lacks counts as wrong. One that cannot be read is skipped."""
-    result = Evaluation()
+    result, bundle = Evaluation(), predictor.bundle
+    known = bundle.read(FINGERPRINTS) if FINGERPRINTS in bundle.manifest.files else b""
+    trained_on = {known[at : at + FINGERPRINT_BYTES] for at in range(0, len(known), FINGERPRINT_BYTES)}
     for row, answer in predictor.stream(data, flags, labelled=True):
-        if isinstance(answer, InputError) or not row.label:
+        if isinstance(answer, InputError) or isinstance(row.sample, InputError) or not row.label:
             result.skipped.append(f"{row.id}: {answer if isinstance(answer, InputError) else NO_LABEL}")
         else:
-            result.totals[row.label] += 1
-            result.correct[row.label] += next(iter(answer)) == row.label
+            result.add(row, *next(iter(answer.items())))
+            result.seen_in_training += fingerprint(row.sample) in trained_on
     if not result.samples:
         raise InputError(f"No sample of {data} can be scored. {' '.join(result.skipped[:1])}")
     if not set(result.totals) & set(predictor.labels):
         raise InputError(
-            f"{data} has the labels {some(list(result.totals))}, and {predictor.bundle} has "
+            f"{data} has the labels {some(list(result.totals))}, and {bundle} has "
             f"{some(list(predictor.labels))}. Spell them alike, or name another column with --label."
         )
     return result

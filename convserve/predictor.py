@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from convserve.bundle.manifest import Bundle
 from convserve.cpus import cpu_budget
-from convserve.engines import Engine, Format, open_engine
+from convserve.engines import Engine, Format, InSmallBatches, open_engine
 from convserve.errors import BundleError, InputError
 from convserve.inputs.chunks import Row, fit_chunks
 from convserve.inputs.fitting import fit_request, samples_in
@@ -51,6 +51,8 @@ class Predictor:
         self.labels = bundle.manifest.labels
         self.limits = limits or Limits.for_own_files()
         self.engine: Engine = open_engine(bundle, format, device, threads or min(cpu_budget(), 4))
+        if bundle.manifest.batch_limit:
+            self.engine = InSmallBatches(self.engine, bundle.manifest.batch_limit)
         self.unpack = Unpacker(self.reading())
         self._check_probe()
 

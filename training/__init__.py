@@ -1,4 +1,4 @@
-"""Training and export. `train` and `export` load torch on first use, so listing commands stays quick."""
+"""Training, export, import and inspection. Each function loads torch on first use, so listing commands stays quick."""
 
 import importlib
 import importlib.util
@@ -8,15 +8,17 @@ from convserve.errors import missing_extra
 
 if TYPE_CHECKING:
     from .exporting import export
+    from .importing import import_model
+    from .inspection import inspect
     from .run import train
 
-__all__ = ["export", "train"]
-_MODULES = {"export": ".exporting", "train": ".run"}
+__all__ = ["export", "import_model", "inspect", "train"]
+_MODULES = {"export": ".exporting", "import_model": ".importing", "inspect": ".inspection", "train": ".run"}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if not all(map(importlib.util.find_spec, ("torch", "onnx", "onnxscript", "safetensors"))):
-        raise missing_extra("Training or exporting", "train")
+    if not all(map(importlib.util.find_spec, ("torch", "onnx", "onnxscript", "safetensors", "tensorboard"))):
+        raise missing_extra("Training, importing or inspecting", "train")
     return getattr(importlib.import_module(_MODULES[name], __name__), name)

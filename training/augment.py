@@ -1,5 +1,7 @@
 """Random changes that leave a sample's class alone."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
@@ -8,7 +10,38 @@ from torch.nn import functional
 from convserve.inputs.handwriting import normalise_handwriting
 from convserve.inputs.raw import Array
 
+from .options import Options
+
 LEAD_IN_SHARE = 0.4
+SIGNAL_WARP = 0.06
+
+
+def choose_augmentation(options: Options, is_image: bool) -> Callable[[torch.Tensor, float], torch.Tensor]:
+    """A function of a batch and of how far training has come, from 0 to 1."""
+    change = warp_images if options.handwriting else shift_images if is_image else warp_signals
+    # The last steps see the images as they will be served.
+    until = 0 if not options.augment else 0.85 if change is shift_images else 1
+    return lambda batch, done: change(batch) if done < until else batch
+
+
+def shift_images(images: torch.Tensor) -> torch.Tensor:
+    """By whole pixels, which blurs nothing."""
+    count, _, height, width = images.shape
+    reach = max(1, min(height, width) // 14)
+    views = functional.pad(images, (reach,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
+    down, across = torch.randint(2 * reach + 1, (2, count))
+    return views[torch.arange(count), :, down, across]
+
+
+def warp_signals(signals: torch.Tensor) -> torch.Tensor:
+    """Speed half of the signals up and down a little along their length, and change their gain."""
+    count, channels, length = signals.shape
+    amount = SIGNAL_WARP * (torch.rand(count, 1, 1) < 0.5)
+    drift = functional.interpolate(amount * torch.randn(count, 1, 4), length, mode="linear", align_corners=True)
+    steps = (torch.arange(length) + drift * (length - 1) / 2).round().clamp(0, length - 1).long()
+    warped = signals.gather(2, steps.to(signals.device).expand_as(signals))
+    centre = warped.mean(2, keepdim=True)
+    return centre + (warped - centre) * (1 + amount * torch.randn(count, channels, 1)).to(signals.device)
 
 
 def warp_images(images: torch.Tensor) -> torch.Tensor:

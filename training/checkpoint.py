@@ -1,23 +1,33 @@
-"""A trained network on disk: versioned JSON beside safetensors. Nothing here unpickles."""
+"""A run on disk: versioned JSON beside safetensors. Nothing here unpickles."""
 
 import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-import safetensors
 import safetensors.torch
-from pydantic import JsonValue
+import torch
+from pydantic import Field, JsonValue
 from torch import nn
 
 from convserve.bundle.contract import Contract, Stored
-from convserve.bundle.manifest import WEIGHTS, checksum, read_stored
+from convserve.bundle.manifest import checksum, read_stored
+from convserve.bundle.store import write_durably
 from convserve.errors import BundleError
 
 from .layers import Layer
 from .networks import build
 
 DESCRIPTION = "checkpoint.json"
+Tensors = dict[str, torch.Tensor]
+
+
+class Progress(Stored):
+    """Where an unfinished run stands."""
+
+    job: str  # a hash of the data and the options
+    epoch: int
+    epochs: int
 
 
 class Checkpoint(Stored):
@@ -25,36 +35,60 @@ class Checkpoint(Stored):
     input: Contract
     labels: tuple[str, ...]
     layers: tuple[Layer, ...]
-    metrics: dict[str, float]
     training: dict[str, JsonValue]
-    weights_checksum: str = ""
+    metrics: dict[str, float] = Field(default_factory=dict)
+    curves: dict[str, list[float]] = Field(default_factory=dict)
+    progress: Progress | None = None
+    tensors_checksum: str = Field(default="", pattern="^[0-9a-f]*$")
+
+    @property
+    def tensors_file(self) -> str:
+        return f"{self.tensors_checksum[:12]}.safetensors"
 
 
-def weights_of(network: nn.Module) -> bytes:
-    return safetensors.torch.save({name: value.cpu().contiguous() for name, value in network.state_dict().items()})
+def to_safetensors(tensors: Tensors) -> bytes:
+    return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
 
 
 def new_run_folder(parent: Path) -> Path:
     parent.mkdir(parents=True, exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=parent))
+    folder = Path(tempfile.mkdtemp(prefix=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=parent))
+    folder.chmod(parent.stat().st_mode)
+    return folder
 
 
-def save(folder: Path, checkpoint: Checkpoint, network: nn.Module) -> None:
-    weights = weights_of(network)
-    (folder / WEIGHTS).write_bytes(weights)
-    checked = checkpoint.model_copy(update={"weights_checksum": checksum(weights)})
-    (folder / DESCRIPTION).write_text(checked.model_dump_json(indent=2), encoding="utf-8")
+def unfinished_run(parent: Path, job: str) -> Path | None:
+    for description in sorted(parent.glob(f"*/{DESCRIPTION}"), reverse=True):
+        try:
+            progress = read_stored(Checkpoint, description).progress
+        except BundleError:
+            continue
+        if progress and progress.job == job:
+            return description.parent
+    return None
 
 
-def load(path: Path) -> tuple[Checkpoint, nn.Sequential]:
-    """`path` is a run's folder, or either file in it."""
-    folder = path.parent if path.name in (DESCRIPTION, WEIGHTS) else path
+def save(folder: Path, checkpoint: Checkpoint, network: nn.Module, extras: Tensors) -> None:
+    """The JSON names its tensors and is replaced last, so a kill at any moment leaves a whole checkpoint."""
+    content = to_safetensors({f"network.{name}": tensor for name, tensor in network.state_dict().items()} | extras)
+    checkpoint = checkpoint.model_copy(update={"tensors_checksum": checksum(content)})
+    write_durably(folder / checkpoint.tensors_file, content)
+    write_durably(folder / DESCRIPTION, checkpoint.model_dump_json(indent=2).encode())
+    for file in folder.glob("?" * 12 + ".safetensors"):
+        if file.name != checkpoint.tensors_file:
+            file.unlink()
+
+
+def load(path: Path) -> tuple[Checkpoint, nn.Sequential, Tensors]:
+    """`path` is a run's folder, or a file in it."""
+    folder = path.parent if path.is_file() else path
     if not (folder / DESCRIPTION).is_file():
         raise BundleError(f"{path} is not a checkpoint. Give the folder that train printed: runs/NAME/RUN.")
     checkpoint = read_stored(Checkpoint, folder / DESCRIPTION)
-    weights = (folder / WEIGHTS).read_bytes()
-    if checksum(weights) != checkpoint.weights_checksum:
-        raise BundleError(f"{folder / WEIGHTS} does not match its checksum.")
+    content = (folder / checkpoint.tensors_file).read_bytes()
+    if checksum(content) != checkpoint.tensors_checksum:
+        raise BundleError(f"{folder / checkpoint.tensors_file} does not match its checksum.")
+    tensors = safetensors.torch.load(content)
     network = build(checkpoint.layers, checkpoint.input.shape)
-    network.load_state_dict(safetensors.torch.load(weights))
-    return checkpoint, network
+    network.load_state_dict({name: tensors.pop(f"network.{name}") for name in network.state_dict()})
+    return checkpoint, network, tensors

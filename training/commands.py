@@ -1,11 +1,12 @@
 """The commands that need the `train` extra."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, StoreFlag
+from convserve.bundle.contract import ImageFit
+from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag
 
 from .options import Options
 
@@ -18,6 +19,7 @@ def train(
     *,
     name: str,
     test: Path | None = None,
+    recipe: Path | None = None,
     options: Annotated[Options | None, Parameter(name="*")] = None,
     promote: Promote = True,
     store: StoreFlag = DEFAULT_STORE,
@@ -27,15 +29,16 @@ def train(
     """Train a model, export it and publish it.
 
     Args:
-        data: A folder per class, an IDX folder, or a table, .ts or array file.
+        data: A folder per class, an IDX folder, or a table, .ts or array file; or mnist, fashion-mnist or cifar10.
         name: The model's name in the store and in URLs.
         test: Labelled data to measure the finished model on.
+        recipe: A TOML file of options. Flags override it.
         runs: Where checkpoints go.
     """
     from . import train
 
     given = options.model_dump(exclude_unset=True) if options else {}
-    train(data, name, test=test, store=store, runs=runs, device=device, promote=promote, **given)
+    train(data, name, test=test, recipe=recipe, store=store, runs=runs, device=device, promote=promote, **given)
 
 
 def export(checkpoint: Path, /, *, name: str, promote: Promote = True, store: StoreFlag = DEFAULT_STORE) -> None:
@@ -48,3 +51,64 @@ def export(checkpoint: Path, /, *, name: str, promote: Promote = True, store: St
     from . import export
 
     print(export(checkpoint, name, store, promote=promote).describe())
+
+
+def import_(
+    file: Path,
+    /,
+    *,
+    name: str | None = None,
+    input_shape: str | None = None,
+    labels: Path | None = None,
+    mean: str | None = None,
+    std: str | None = None,
+    resize: int | None = None,
+    crop: int | None = None,
+    fit: ImageFit | None = None,
+    handwriting: bool = False,
+    promote: Promote = True,
+    store: StoreFlag = DEFAULT_STORE,
+) -> None:
+    """Publish a classifier that was trained elsewhere. TorchScript is a program: import only files you trust.
+
+    Args:
+        file: ONNX, TorchScript, a state_dict of the classic LeNet, or a .mar that holds one of them.
+        name: The model's name in the store. Default for a .mar: its own.
+        input_shape: C,H,W for images or C,L for signals.
+        labels: A label per line, a JSON list, or TorchServe's index_to_name.json. Default: 0, 1, 2...
+        mean: Subtracted from pixels that run from 0 to 1: one number, or one per channel. Required for images.
+        std: What pixels are then divided by. Required for images.
+        resize: Scale an image's shorter side to this, then take the centre.
+        crop: The side of that centre. Default: the input shape's.
+        fit: How another size is fitted without --resize. Default: stretch.
+        handwriting: Bring input to MNIST's form first.
+    """
+    from . import import_model
+
+    preprocessing: dict[str, Any] = {
+        "mean": mean,
+        "std": std,
+        "resize": resize,
+        "crop": crop,
+        "fit": fit,
+        "handwriting": handwriting,
+    }
+    print(
+        import_model(
+            file, name, input_shape=input_shape, labels=labels, store=store, promote=promote, **preprocessing
+        ).describe()
+    )
+
+
+def inspect(
+    name: Model, file: Path | None = None, /, *, output: Path | None = None, store: StoreFlag = DEFAULT_STORE
+) -> None:
+    """List a model's layers, or draw what it sees in a file.
+
+    Args:
+        file: An input to follow through the network. Of several samples, the first is drawn.
+        output: Where the picture goes. Default: NAME-inspect.png.
+    """
+    from . import inspect
+
+    print(inspect(name, file, output=output, store=store))

@@ -11,7 +11,7 @@ from rich.console import Console
 from convserve.bundle.contract import ImageContract, SignalContract
 from convserve.errors import InputError
 from convserve.evaluation import NO_LABEL
-from convserve.inputs.chunks import fit_chunks
+from convserve.inputs.chunks import Row, fit_chunks
 from convserve.inputs.raw import Array, Reading, shorten
 from convserve.inputs.readers import read
 from convserve.inputs.tables.roles import some
@@ -30,6 +30,9 @@ class Dataset:
     labels: tuple[str, ...]
     samples: Array
     targets: Array
+    root: str
+    rows: list[Row]
+    """Where each sample came from. Their samples are views of `samples`."""
 
 
 def gather(path: Path, options: Options, console: Console) -> Dataset:
@@ -38,7 +41,7 @@ def gather(path: Path, options: Options, console: Console) -> Dataset:
     if not records:
         raise InputError(f"{path} holds no samples.")
     contract = infer_contract(records, reading.columns, options)
-    samples, names, problems = [], [], []
+    rows, problems = [], []
     lost: Counter[str] = Counter()
     for chunk in fit_chunks(records, contract):
         for row in chunk:
@@ -46,14 +49,18 @@ def gather(path: Path, options: Options, console: Console) -> Dataset:
                 problems.append(f"{row.id}: {row.sample if isinstance(row.sample, InputError) else NO_LABEL}")
                 lost[row.label or ""] += 1
             else:
-                samples.append(row.sample)
-                names.append(row.label)
+                rows.append(row)
+    names = [str(row.label) for row in rows]
     counts = Counter(names)
     _report(contract, counts, problems, console)
     _check_classes(counts, lost, problems)
     labels = tuple(sorted(counts))
     index = {label: position for position, label in enumerate(labels)}
-    return Dataset(contract, labels, np.array(samples), np.array([index[name] for name in names]))
+    samples = np.array([row.sample for row in rows])
+    rows = [row._replace(sample=sample) for row, sample in zip(rows, samples, strict=True)]
+    return Dataset(
+        contract, labels, samples, np.array([index[name] for name in names]), str(path) if path.is_dir() else "", rows
+    )
 
 
 def _report(

@@ -1,16 +1,16 @@
 """A checkpoint to a published bundle. Both formats are proved against the eager network first."""
 
-import io
 import logging
 import warnings
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from convserve.bundle.manifest import ONNX, TORCHSCRIPT, WEIGHTS, Manifest, Probe, checksum
+from convserve.bundle.manifest import FINGERPRINTS, ONNX, TORCHSCRIPT, WEIGHTS, Manifest, Probe, checksum
 from convserve.bundle.store import Publication, Store, check_name
 from convserve.engines import Engine
 from convserve.engines.onnx import OnnxEngine
@@ -20,7 +20,9 @@ from convserve.inputs.raw import Array
 from convserve.predictor import softmax
 
 from . import checkpoint as checkpoints
-from .layers import Normalise
+from . import torchscript
+from .checkpoint import Checkpoint
+from .modules import ExportableAdaptivePool
 
 TOLERANCE = 1e-4
 PROVED_BATCHES = (1, 2, 7, 96)
@@ -32,30 +34,47 @@ def export(
 ) -> Publication:
     """Publish a checkpoint as the next version of `name`."""
     check_name(name)
-    saved, network = checkpoints.load(Path(checkpoint))
-    probe = _probe_range(network)
+    saved, network, extras = checkpoints.load(Path(checkpoint))
+    if saved.progress:
+        raise ConvserveError(f"{checkpoint} is an unfinished run. Repeat its train command to resume it.")
+    files = {FINGERPRINTS: extras["fingerprints"].numpy().tobytes()}
+    return publish_network(network, saved, files, name, Store(store), promote=promote)
+
+
+def publish_network(
+    network: nn.Sequential,
+    saved: Checkpoint,
+    files: dict[str, bytes],
+    name: str,
+    store: Store,
+    *,
+    promote: bool,
+    version: str | None = None,
+) -> Publication:
+    probe = probe_around(network[0].get_buffer("mean").numpy(), network[0].get_buffer("std").numpy())
     inputs = probe.inputs(saved.input.shape, max(PROVED_BATCHES))
     example = torch.from_numpy(inputs[:2])  # torch.export would freeze a batch axis of size 1
     with torch.inference_mode():
         logits = network(torch.from_numpy(inputs)).numpy()
-    files = {
-        ONNX: _to_onnx(network, example),
-        TORCHSCRIPT: _to_torchscript(network, example),
-        WEIGHTS: checkpoints.weights_of(network),
+    files = files | {
+        ONNX: _to_onnx(_exportable(network, example), example),
+        TORCHSCRIPT: torchscript.trace(network, example),
+        WEIGHTS: checkpoints.to_safetensors(network.state_dict()),
     }
     threads = torch.get_num_threads()
     prove(OnnxEngine(files[ONNX], "cpu", threads), inputs, logits)
     prove(TorchScriptEngine(files[TORCHSCRIPT], "cpu", threads), inputs, logits)
-    manifest = Manifest(
+    described = saved.model_dump(include={"input", "labels", "layers", "metrics", "training"}, mode="json")
+    return store.publish(name, manifest_of(files, probe, logits, **described), files, promote=promote, version=version)
+
+
+def manifest_of(files: dict[str, bytes], probe: Probe, logits: Array, **fields: Any) -> Manifest:
+    return Manifest(
         created=datetime.now(UTC).isoformat(timespec="seconds"),
-        input=saved.input,
-        labels=saved.labels,
         files={file: checksum(content) for file, content in files.items()},
         probe=Probe(low=probe.low, high=probe.high, logits=logits[:PROBES].tolist()),
-        metrics=saved.metrics,
-        training=saved.training,
+        **fields,
     )
-    return Store(store).publish(name, manifest, files, promote=promote)
 
 
 def prove(engine: Engine, inputs: Array, logits: Array) -> None:
@@ -72,11 +91,22 @@ def prove(engine: Engine, inputs: Array, logits: Array) -> None:
             raise ConvserveError(f"{engine.description} gives other answers {case}, so nothing was published.")
 
 
-def _probe_range(network: nn.Sequential) -> Probe:
-    normalise = network[0]
-    assert isinstance(normalise, Normalise)
-    mean, std = normalise.mean.flatten(), normalise.std.flatten()
-    return Probe(low=tuple((mean - std).tolist()), high=tuple((mean + std).tolist()))
+def probe_around(mean: Array, std: Array) -> Probe:
+    return Probe(low=tuple((mean - std).ravel().tolist()), high=tuple((mean + std).ravel().tolist()))
+
+
+@torch.no_grad()
+def _exportable(network: nn.Sequential, x: torch.Tensor) -> nn.Sequential:
+    """The same function, with stand-ins for the modules that ONNX lacks."""
+    modules = []
+    for module in network:
+        before, x = x, module(x)
+        if type(module).__name__.startswith("Adaptive"):
+            module = ExportableAdaptivePool(before.shape[2:], x.shape[2:], is_max="Max" in type(module).__name__)
+        elif isinstance(module, nn.RReLU):
+            module = nn.LeakyReLU((module.lower + module.upper) / 2)
+        modules.append(module)
+    return nn.Sequential(*modules).eval()
 
 
 def _to_onnx(network: nn.Module, example: torch.Tensor) -> bytes:
@@ -97,12 +127,3 @@ def _to_onnx(network: nn.Module, example: torch.Tensor) -> bytes:
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with paths of the training machine
     return bytes(model.SerializeToString())
-
-
-def _to_torchscript(network: nn.Module, example: torch.Tensor) -> bytes:
-    """Training's only use of TorchScript, which is deprecated upstream."""
-    stream = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*torch.jit.*deprecated")
-        torch.jit.save(torch.jit.trace(network, example), stream)  # type: ignore[no-untyped-call]
-    return stream.getvalue()

@@ -1,7 +1,7 @@
-"""The training loop: the data set as one tensor, fused AdamW and a one-cycle learning rate."""
+"""The training loop: the data set as one tensor, and a learning rate that rises, holds and falls to zero."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -10,57 +10,122 @@ from torch.nn import functional
 
 from convserve.errors import ConvserveError
 
-from .augment import warp_images
+from .augment import choose_augmentation
+from .checkpoint import Tensors
+from .optimisers import OPTIMISERS
+from .options import Options
 
-LEARNING_RATE = 4e-3
-WEIGHT_DECAY = 0.05
-LABEL_SMOOTHING = 0.02
-
-
-class Plan(NamedTuple):
-    epochs: int
-    batches: int  # per epoch
+LABEL_SMOOTHING = 0.05
+HARD_ERROR = 0.07  # training error, at the end of the first quarter, above which images get twice the epochs
+SIGNAL_STEPS = 1500
 
 
-def plan(samples: int, is_image: bool, epochs: int | None) -> Plan:
-    batches = math.ceil(samples / (64 if is_image else 32))
-    least_steps = 300 if is_image else 800
-    return Plan(epochs or max(round(950 / math.sqrt(samples)), math.ceil(least_steps / batches), 3), batches)
+class Step(NamedTuple):
+    loss: float
+    accuracy: float
+    ends_epoch: bool
 
 
-def fit(network: nn.Sequential, x: torch.Tensor, y: torch.Tensor, plan: Plan) -> Iterator[float]:
-    """Train in place, yielding the loss of each step."""
-    is_image = x.ndim == 4
-    layout = torch.channels_last if is_image else torch.contiguous_format
-    model = _pooling_first(network).to(memory_format=layout).train()
-    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimiser,
-        LEARNING_RATE,
-        total_steps=plan.epochs * plan.batches + 10,
-        pct_start=0.2,
-        anneal_strategy="linear",
-    )
-    for _ in range(plan.epochs):
-        for batch in torch.randperm(len(x)).tensor_split(plan.batches):
-            inputs = warp_images(x[batch]) if is_image else x[batch]
-            loss = functional.cross_entropy(
-                model(inputs.to(memory_format=layout)), y[batch], label_smoothing=LABEL_SMOOTHING
-            )
+class Trainer:
+    def __init__(self, network: nn.Sequential, x: torch.Tensor, y: torch.Tensor, options: Options) -> None:
+        self._x, self._y, self._options = x, y, options
+        is_image = x.ndim == 4
+        self._layout = torch.channels_last if is_image else torch.contiguous_format
+        self._model = _pooling_first(network).to(memory_format=self._layout)
+        self._augment = choose_augmentation(options, is_image)
+        # Rare classes count for more, but not so much that a few of their samples steer the whole network.
+        weights = y.bincount().clamp(min=1).rsqrt()
+        self._weights = weights / weights[y].mean()
+
+        kind = OPTIMISERS[options.optimizer]
+        self._peak_rate = options.lr or kind.learning_rate
+        self._new_optimiser: Callable[[], torch.optim.Optimizer] = lambda: kind.build(
+            network.parameters(), self._peak_rate
+        )
+        self._optimiser = self._new_optimiser()
+        usual_batch = (128 if len(x) > 20_000 else 64) if is_image else 32
+        self.batches = min(math.ceil(len(x) / (options.batch_size or max(usual_batch, kind.least_batch))), len(x) // 2)
+
+        least_steps = 300 if is_image else round(SIGNAL_STEPS * min(1, (512 / x.shape[-1]) ** 0.5))
+        if options.optimizer == "lbfgs":
+            least_steps //= 8  # each of its steps is several
+        planned = max(round(950 / math.sqrt(len(x))) if is_image else 0, math.ceil(least_steps / self.batches), 3)
+        self.epoch, self.epochs = 0, options.epochs or planned
+        self._first_quarter = (options.epochs or planned) / 4
+        self._may_extend = is_image and not options.epochs
+
+    def run(self) -> Iterator[Step]:
+        while self.epoch < self.epochs:
+            # Seeding each epoch by itself lets a resumed run repeat an unbroken one exactly.
+            torch.manual_seed(self._options.seed * 1_000_003 + self.epoch)
+            self._model.train()
+            accuracies = []
+            for index, batch in enumerate(torch.randperm(len(self._x)).tensor_split(self.batches)):
+                loss, accuracy = self._step(batch, self.epoch + (index + 0.5) / self.batches)
+                accuracies.append(accuracy)
+                if index + 1 < self.batches:
+                    yield Step(loss, accuracy, False)
+            self.epoch += 1
+            late = accuracies[len(accuracies) // 2 :]
+            if (
+                self._may_extend
+                and self.epoch == math.ceil(self._first_quarter)
+                and 1 - sum(late) / len(late) > HARD_ERROR
+            ):
+                self.epochs *= 2
+            self._model.eval()
+            yield Step(loss, accuracy, True)
+
+    def _step(self, batch: torch.Tensor, epoch: float) -> tuple[float, float]:
+        inputs, targets = self._augment(self._x[batch], epoch / self.epochs), self._y[batch]
+        inputs = inputs.contiguous(memory_format=self._layout)
+        results = []
+
+        def measure() -> float:
+            self._optimiser.zero_grad()
+            logits = self._model(inputs)
+            losses = functional.cross_entropy(logits, targets, label_smoothing=LABEL_SMOOTHING, reduction="none")
+            loss = (losses * self._weights[targets]).mean()
             if not loss.isfinite():
-                raise ConvserveError("Training diverged, so nothing was published.")
-            optimiser.zero_grad()
+                raise diverged()
             loss.backward()  # type: ignore[no-untyped-call]
-            optimiser.step()
-            schedule.step()
-            yield loss.item()
-    network.to(memory_format=torch.contiguous_format).eval()
+            results.append((loss.item(), (logits.argmax(1) == targets).float().mean().item()))
+            return results[-1][0]
+
+        if self._options.optimizer == "lbfgs":
+            self._optimiser = self._new_optimiser()  # its curvature estimates hold for one batch only
+        if self._options.optimizer != "rprop":  # which sets its own step sizes
+            rising, falling = (
+                2 * epoch / self._first_quarter,
+                (self.epochs - epoch) / (self.epochs - self._first_quarter),
+            )
+            self._optimiser.param_groups[0]["lr"] = self._peak_rate * min(1, rising, falling)
+        self._optimiser.step(measure)
+        return results[0]
+
+    def optimiser_state(self) -> Tensors:
+        state = {} if self._options.optimizer == "lbfgs" else self._optimiser.state_dict()["state"]
+        return {f"optimiser.{index}.{name}": value for index in state for name, value in state[index].items()}
+
+    def resume(self, epoch: int, epochs: int, tensors: Tensors) -> None:
+        self.epoch, self.epochs = epoch, epochs
+        parameters = self._optimiser.param_groups[0]["params"]
+        state: dict[int, Tensors] = {}
+        for key, value in tensors.items():
+            _, index, name = key.split(".")
+            like = parameters[int(index)]
+            # Fused optimisers need their state in the parameter's memory layout.
+            state.setdefault(int(index), {})[name] = torch.empty_like(like).copy_(value) if value.ndim else value
+        self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
 
 
-@torch.inference_mode()
-def accuracy(network: nn.Module, x: torch.Tensor, y: torch.Tensor) -> float:
-    predicted = torch.cat([network(batch).argmax(1) for batch in torch.split(x, 256)])
-    return int((predicted == y).sum()) / len(y)
+def diverged() -> ConvserveError:
+    return ConvserveError("Training diverged, so nothing was published. Try a lower --lr.")
+
+
+@torch.no_grad()
+def logits_of(network: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    return torch.cat([network(batch) for batch in torch.split(x, 256)])
 
 
 def _pooling_first(network: nn.Sequential) -> nn.Sequential:

@@ -1,57 +1,127 @@
-"""The architectures, sized by the data."""
+"""The architectures, sized by the data and adjusted by the options."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from convserve.errors import InputError
 
-from .layers import Activation, BatchNorm, Conv, Dense, Flatten, GlobalPool, Layer, Normalise, Pool, Shape
-from .options import Architecture
+from .layers import Activation, BatchNorm, Conv, Dense, Difference, Flatten, GlobalPool, Layer, Pool, Shape, describe
+from .modules import Normalise
+from .options import Architecture, Options, PoolName
 
 
-def lenet(shape: Shape, classes: int) -> list[Layer]:
-    padding = 0 if min(shape[1:]) >= 16 else 2
-    return [
-        *(Conv(width=20, kernel=5, padding=padding), Activation(), Pool()),
-        *(Conv(width=50, kernel=5, padding=padding), Activation(), Pool()),
-        *(Flatten(), Dense(width=500), Activation(), Dense(width=classes)),
-    ]
+@dataclass(frozen=True)
+class Preset:
+    """Each tuple has an entry per convolution. A shorter one repeats its last entry."""
+
+    widths: tuple[int, ...] = ()
+    kernels: tuple[int, ...] = (3,)
+    strides: tuple[int, ...] = (1,)
+    padding: tuple[int | Literal["same"], ...] = ("same",)
+    dilations: tuple[tuple[int, ...], ...] = ((1,),)
+    pool_sizes: tuple[int, ...] = (2,)
+    pool: PoolName = "max"
+    dense: int = 0
+    batch_norm: bool = False
 
 
-def cnn1d(shape: Shape, classes: int) -> list[Layer]:
-    layers: list[Layer] = []
-    length = shape[1]
-    for width, kernel, dilation in [(32, 9, 1), (48, 5, 2), (64, 3, 4)]:
-        padding = dilation * (kernel // 2)
-        layers += [
-            Conv(width=width, kernel=kernel, padding=padding, dilation=dilation),
-            BatchNorm(),
-            Activation(),
-        ]
-        if length >= 48 and width < 64:
-            layers.append(Pool(size=4 if length > 400 else 2))
-            length //= 4 if length > 400 else 2
-    return [*layers, GlobalPool(), Dense(width=classes)]
+def lenet(shape: Shape) -> Preset:
+    return Preset(widths=(20, 50), kernels=(5,), padding=(0,), dense=500)
 
 
-def design(arch: Architecture | None, shape: Shape, classes: int) -> tuple[Architecture, list[Layer]]:
-    fitting: Architecture = "lenet" if len(shape) == 3 else "cnn1d"
-    if arch not in (None, fitting):
-        raise InputError(f"{arch} cannot take samples of shape {list(shape)}. Use --arch {fitting}.")
-    return fitting, (lenet if fitting == "lenet" else cnn1d)(shape, classes)
+def cnn2d(shape: Shape) -> Preset:
+    """LeNet's plan with 3x3 kernels, batch norm and widths that fill vector registers."""
+    width = 16 if shape[0] == 1 else 32
+    halvings = round(math.log2(min(shape[1:]) / 3.5))
+    pool_sizes = tuple(2 if halvings > turn else 1 for turn in (2, 3, 1, 0))
+    if halvings > 4:
+        pool_sizes = (2, 2 ** (halvings - 3), 2, 2)
+    return Preset(widths=(width, 2 * width, 2 * width, 4 * width), pool_sizes=pool_sizes, dense=128, batch_norm=True)
+
+
+def cnn1d(shape: Shape) -> Preset:
+    """Filters at several scales, pooled down to about 32 steps so that the last ones see the whole signal."""
+    halvings = max(0, round(math.log2(shape[1] / 32)))
+    return Preset(
+        widths=(32, 64, 64, 96),
+        kernels=(9, 5, 5, 3),
+        dilations=((1, 2, 4, 8), (1, 3), (1, 3), (2,)),
+        pool_sizes=(*(2 ** ((halvings + 2 - stage) // 3) for stage in range(3)), 1),
+        pool="average",
+        batch_norm=True,
+    )
+
+
+def textbook(shape: Shape) -> Preset:
+    return Preset(widths=(5,), kernels=(7,), strides=(2,), padding=(1,), dense=512)
+
+
+def linear(shape: Shape) -> Preset:
+    return Preset()
+
+
+PRESETS = {preset.__name__: preset for preset in (lenet, cnn2d, cnn1d, textbook, linear)}
+AXES = {"lenet": 3, "cnn2d": 3, "cnn1d": 2}
+
+
+def design(options: Options, shape: Shape, classes: int) -> tuple[Architecture, list[Layer]]:
+    default: Architecture = "cnn2d" if len(shape) == 3 else "cnn1d"
+    arch = options.arch or default
+    if AXES.get(arch, len(shape)) != len(shape):
+        raise InputError(f"{arch} cannot take samples of shape {list(shape)}. Use --arch {default}.")
+    changes = options.model_dump(
+        include={"widths", "kernels", "strides", "padding", "pool", "dense"}, exclude_none=True
+    )
+    if arch == "linear" and (changes or options.activation != "relu"):
+        raise InputError(f"linear is one dense layer, so --{next(iter(changes), 'activation')} does not apply.")
+    preset = replace(PRESETS[arch](shape), **changes)
+    for flag in ("kernels", "strides", "padding"):
+        if len(changes.get(flag, ())) > len(preset.widths):
+            raise InputError(f"--{flag} has more entries than the {len(preset.widths)} convolutions. Set --widths too.")
+
+    activation: list[Layer] = [*[BatchNorm()] * preset.batch_norm, Activation(name=options.activation)]
+    layers: list[Layer] = [Difference(), BatchNorm()] if arch == "cnn1d" else []
+    for index, width in enumerate(preset.widths):
+        columns: Any = (preset.kernels, preset.strides, preset.padding, preset.dilations, preset.pool_sizes)
+        kernel, stride, padding, dilations, pool_size = (values[min(index, len(values) - 1)] for values in columns)
+        layers.append(
+            Conv(
+                width=width,
+                kernel=kernel,
+                stride=stride,
+                padding=padding,
+                dilations=dilations,
+                bias=not preset.batch_norm,
+            )
+        )
+        pooling: list[Layer] = [Pool(name=preset.pool, size=pool_size)] if pool_size > 1 else []
+        # Pooling first leaves cnn2d's batch norm a quarter of the work.
+        layers += pooling + activation if arch == "cnn2d" else activation + pooling
+    layers.append(GlobalPool() if arch == "cnn1d" else Flatten())
+    if preset.dense:
+        layers += [Dense(width=preset.dense), *activation]
+    return arch, [*layers, Dense(width=classes)]
 
 
 def build(layers: Sequence[Layer], shape: Shape) -> nn.Sequential:
     """Each layer takes its input size from a sample passed through the layers before it."""
     network = nn.Sequential(Normalise(shape))
     sample = torch.zeros(1, *shape)
+    trail = [f"  input: {list(shape)}"]
     for layer in layers:
         network.append(layer.build(tuple(sample.shape[1:])).eval())
         try:
             with torch.no_grad():
                 sample = network[-1](sample)
         except RuntimeError:
-            raise InputError(f"Samples of shape {list(shape)} are too small for the network. Use --size.") from None
+            raise InputError(
+                "\n".join(["The input is too small for this network:", *trail, f"  {describe(layer)}: nothing is left"])
+                + "\nUse a larger --size or --window, more --padding, or smaller --kernels or --strides."
+            ) from None
+        trail.append(f"  {describe(layer)}: {list(sample.shape[1:])}")
     return network.eval()

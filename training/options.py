@@ -2,28 +2,64 @@
 
 import difflib
 import re
-from typing import Annotated, Any, Literal, Self
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from cyclopts import Parameter
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from convserve.bundle.contract import ImageFit, LengthFit, Rows
 from convserve.errors import InputError
 from convserve.inputs.raw import ColumnFlags
 
-Architecture = Literal["lenet", "cnn1d"]
-Count = Annotated[int, Field(ge=1)]
+Architecture = Literal["cnn2d", "lenet", "cnn1d", "textbook", "linear"]
+ActivationName = Literal[
+    "threshold", "relu", "hardtanh", "relu6", "elu", "leaky_relu", "prelu", "rrelu", "logsigmoid", "hardshrink",
+    "tanhshrink", "softsign", "softplus", "softmin", "softmax", "softshrink", "log_softmax", "tanh", "sigmoid",
+]  # fmt: skip
+PoolName = Literal["max", "average", "lp", "adaptive_max", "adaptive_average"]
+OptimiserName = Literal["sgd", "asgd", "adagrad", "adadelta", "rmsprop", "adam", "adamw", "adamax", "lbfgs", "rprop"]
+CHOICES = {"arch": Architecture, "activation": ActivationName, "pool": PoolName, "optimizer": OptimiserName}
 LARGEST_SIDE = 512
+
+Count = Annotated[int, Field(ge=1)]
+# The command line hands these over as typed, so that flags, recipes and Python get the same checks.
+AS_TYPED = Parameter(converter=lambda _, tokens: tokens[0].value, n_tokens=1, negative=())
+Counts = Annotated[tuple[Count, ...] | None, AS_TYPED]
 
 
 class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
-    arch: Architecture | None = None
-    """The network. Default: lenet for images, cnn1d for signals."""
+    arch: Annotated[Architecture | None, AS_TYPED] = None
+    """The network. Default: cnn2d for images, cnn1d for signals."""
+    widths: Counts = None
+    """Channels of each convolution, such as 32,64."""
+    kernels: Counts = None
+    """Kernel size of each convolution, or one for all."""
+    strides: Counts = None
+    """Stride of each convolution, or one for all."""
+    padding: Annotated[tuple[Annotated[int, Field(ge=0)], ...] | None, AS_TYPED] = None
+    """Padding of each convolution, or one for all."""
+    dense: Annotated[int, Field(ge=0)] | None = None
+    """Width of the hidden dense layer; 0 for none."""
+    activation: Annotated[ActivationName, AS_TYPED] = "relu"
+    pool: Annotated[PoolName | None, AS_TYPED] = None
+    """Default: average in cnn1d, otherwise max."""
+    optimizer: Annotated[OptimiserName, AS_TYPED, Parameter(alias="--optimiser")] = "adamw"
+    lr: Annotated[float, Field(gt=0)] | None = None
+    """The peak learning rate. Default: one that suits the optimiser."""
+    batch_size: Annotated[int, Field(ge=2)] | None = None
     epochs: Count | None = None
-    """Passes over the data. Default: more for small data sets, fewer for large ones."""
+    """Passes over the data. Default: more for small or hard data sets."""
+    augment: bool = True
+    """Train on randomly shifted and warped copies."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The same seed gives the same weights on the same CPU."""
+    group: str | None = None
+    """Keep related samples on one side of the validation split: a column, or a pattern in file paths."""
     size: str | None = None
     """HEIGHTxWIDTH that images are fitted to. Default: their own, up to 64 pixels a side."""
     fit: Literal[ImageFit, LengthFit] | None = None
@@ -48,16 +84,45 @@ class Options(BaseModel):
     """Fit signals of varying length to this many steps."""
 
     @classmethod
-    def checked(cls, values: dict[str, Any]) -> Self:
+    def checked(cls, values: dict[str, Any], recipe: str | Path | None = None) -> Self:
+        """`values` override the recipe's."""
         try:
-            return cls(**values)
+            stored = tomllib.loads(Path(recipe).read_text("utf-8-sig")) if recipe else {}
+        except ValueError as error:
+            raise InputError(f"{recipe} is not valid TOML: {error}.") from None
+        spelled = {
+            name.lower().replace("-", "_").replace("optimiser", "optimizer"): value
+            for name, value in [*stored.items(), *values.items()]
+        }
+        try:
+            return cls(**spelled)
         except ValidationError as error:
             problem = error.errors()[0]
             name = str(problem["loc"][0])
             if problem["type"] == "extra_forbidden":
-                nearest = difflib.get_close_matches(name, list(cls.model_fields), 1, 0)[0]
+                nearest = _nearest(name, list(cls.model_fields))
                 raise InputError(f"There is no option {name!r}. Did you mean {nearest!r}?") from None
-            raise InputError(f"{name}: {problem['msg']}.") from None
+            raise InputError(f"{name}: {problem['msg'].removeprefix('Value error, ')}") from None
+
+    @field_validator(*CHOICES, mode="before")
+    @classmethod
+    def _spell_choice(cls, value: object, info: ValidationInfo) -> object:
+        if not isinstance(value, str):
+            return value
+        choices = {choice.replace("_", ""): choice for choice in get_args(CHOICES[str(info.field_name)])}
+        typed = re.sub(r"[-_ ]", "", value.lower()).replace("avg", "average")
+        if typed == "sparseadam":
+            raise ValueError("SparseAdam takes only sparse gradients, and these networks have dense ones. Use adam.")
+        if typed not in choices:
+            raise ValueError(f"there is no {value!r}. Did you mean {choices[_nearest(typed, list(choices))]!r}?")
+        return choices[typed]
+
+    @field_validator("widths", "kernels", "strides", "padding", mode="before")
+    @classmethod
+    def _split_numbers(cls, value: object) -> object:
+        if value in ([], ()):
+            raise ValueError("give at least one number.")
+        return str(value).split(",") if isinstance(value, str | int) else value
 
     @field_validator("size", mode="before")
     @classmethod
@@ -81,4 +146,9 @@ class Options(BaseModel):
 
     @property
     def column_flags(self) -> ColumnFlags:
-        return ColumnFlags.parse(self.label, self.id, self.time, self.channels, self.rows)
+        flags = ColumnFlags.parse(self.label, self.id, self.time, self.channels, self.rows)
+        return replace(flags, group=self.group)
+
+
+def _nearest(word: str, known: list[str]) -> str:
+    return difflib.get_close_matches(word, known, 1, 0)[0]

@@ -1,5 +1,8 @@
 """One training run, from files to a published bundle."""
 
+import hashlib
+import math
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,32 +10,40 @@ from typing import Any
 import numpy as np
 import torch
 from rich.console import Console
-from rich.progress import Progress
+from torch import nn
 
 from convserve.bundle.store import Publication, check_name
 from convserve.cpus import cpu_budget
 from convserve.engines import Device, resolve_device
 from convserve.engines.torchscript import torch_device
 from convserve.errors import InputError
-from convserve.evaluation import Evaluation, evaluate
+from convserve.evaluation import Evaluation, evaluate, fingerprint
 from convserve.inputs.raw import Array
 from convserve.predictor import Predictor
+from convserve.report import write_report
 
 from . import checkpoint as checkpoints
-from . import loop
 from .augment import add_lead_ins
-from .dataset import gather
+from .calibration import LEAST_SAMPLES, calibrate
+from .checkpoint import Checkpoint, Progress
+from .dataset import Dataset, gather
 from .exporting import export
-from .layers import Normalise
+from .loop import Trainer, diverged, logits_of
+from .modules import Normalise
+from .monitor import log_images, watch
+from .named_data import locate
 from .networks import build, design
 from .options import Options
-from .split import split
+from .split import Split, split
+
+SAVE_EVERY_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class Result:
     publication: Publication
     checkpoint: Path
+    validation: Evaluation | None
     test: Evaluation | None
 
 
@@ -41,6 +52,7 @@ def train(
     name: str,
     *,
     test: str | Path | None = None,
+    recipe: str | Path | None = None,
     store: str | Path = "model_store",
     runs: str | Path = "runs",
     device: Device = "auto",
@@ -49,76 +61,163 @@ def train(
     **options: Any,
 ) -> Result:
     """Train on `data` and publish the next version of `name`. `options` are the flags of `convserve train`."""
-    settings = Options.checked(options)
+    settings = Options.checked(options, recipe)
     check_name(name)
-    if test and not Path(test).exists():
+    if test and not locate(test).exists():
         raise InputError(f"{test}: No such file or folder.")
     console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
     target = torch_device(resolve_device(device))
     torch.set_num_threads(min(cpu_budget(), 8))
-    torch.manual_seed(settings.seed)
 
-    dataset = gather(Path(data), settings, console)
-    shape = dataset.contract.shape
-    training, validation = split(dataset, settings.seed)
-    arch, layers = design(settings.arch, shape, len(dataset.labels))
-    network = build(layers, shape)
-    if dataset.contract.kind == "signal":
-        _fit_normalisation(network[0], dataset.samples[training])
-    samples, targets = dataset.samples[training], dataset.targets[training]
-    if settings.handwriting:
-        samples, targets = add_lead_ins(samples, targets, settings.seed)
-    x, y = torch.from_numpy(samples).to(target), torch.from_numpy(targets).to(target)
-    plan = loop.plan(len(x), dataset.contract.kind == "image", settings.epochs)
-    console.print(f"Training {arch} on {target} for {plan.epochs} epochs, with {len(validation):,} samples held out.")
-    _train_with_progress(network.to(target), x, y, plan, console)
-
-    metrics = {}
-    if len(validation):
-        metrics["validation_accuracy"] = loop.accuracy(
-            network, *(torch.from_numpy(a[validation]).to(target) for a in (dataset.samples, dataset.targets))
-        )
-        console.print(f"Validation accuracy: {metrics['validation_accuracy']:.2%} of {len(validation):,}")
-    folder = checkpoints.new_run_folder(Path(runs) / name)
-    how: dict[str, Any] = {
-        "arch": arch,
-        "epochs": plan.epochs,
-        "seed": settings.seed,
-        "samples": len(training),
-    }
-    how |= {"validation_samples": len(validation), "torch": str(torch.__version__)}
-    saved = checkpoints.Checkpoint(
-        input=dataset.contract, labels=dataset.labels, layers=tuple(layers), metrics=metrics, training=how
-    )
-    checkpoints.save(folder, saved, network)
-    console.print(f"Checkpoint: {folder}")
-
-    publication = export(folder, name, store, promote=promote)
+    run = Run(gather(locate(data), settings, console), settings, target, Path(runs) / name, console)
+    run.fit()
+    validation = run.validate()
+    run.finish()
+    publication = export(run.folder, name, store, promote=promote)
     console.print(publication.describe())
-    result = None
+
+    tested = None
     if test:
-        result = evaluate(Predictor(publication.bundle, device="cpu"), Path(test), settings.column_flags)
-        console.print(f"Test {result.describe()}")
-    return Result(publication, folder, result)
+        tested = evaluate(Predictor(publication.bundle, device="cpu"), locate(test), settings.column_flags)
+        console.print(f"Test {tested.describe()}")
+    run.report(str(publication.bundle), validation, tested)
+    return Result(publication, run.folder, validation, tested)
 
 
-def _fit_normalisation(layer: torch.nn.Module, signals: Array) -> None:
+class Run:
+    def __init__(self, data: Dataset, options: Options, device: torch.device, parent: Path, console: Console) -> None:
+        self._data, self._options, self._device, self._console = data, options, device, console
+        self._split: Split = split(data, options.group)
+        self._trained_on = self._split.training
+        self._fingerprints = np.frombuffer(b"".join(map(fingerprint, data.samples)), np.uint8).reshape(
+            len(data.rows), -1
+        )
+        described = repr((options, data.contract, data.labels)).encode()
+        self._job = hashlib.sha256(described + self._fingerprints.tobytes() + data.targets.tobytes()).hexdigest()
+        self._optimiser_state: checkpoints.Tensors = {}
+        if unfinished := checkpoints.unfinished_run(parent, self._job):
+            self._state, self._network, self._optimiser_state = checkpoints.load(unfinished)
+        else:
+            self._state, self._network = self._begin()
+        self._network.to(device)
+        self.folder = unfinished or checkpoints.new_run_folder(parent)
+
+    def _begin(self) -> tuple[Checkpoint, nn.Sequential]:
+        data = self._data
+        torch.manual_seed(self._options.seed)
+        arch, layers = design(self._options, data.contract.shape, len(data.labels))
+        network = build(layers, data.contract.shape)
+        if data.contract.kind == "signal":
+            _fit_normalisation(network[0], data.samples[self._split.training])
+        # Only the recipe is recorded: column flags may be paths of this machine.
+        how = self._options.model_dump(
+            mode="json", exclude_none=True, exclude={"label", "id", "time", "channels", "group"}
+        )
+        how |= {"arch": arch, "torch": str(torch.__version__), "split_by": self._split.by}
+        return Checkpoint(input=data.contract, labels=data.labels, layers=tuple(layers), training=how), network
+
+    def fit(self) -> None:
+        trainer = self._trainer(self._split.training, self._options)
+        if progress := self._state.progress:
+            trainer.resume(progress.epoch, progress.epochs, self._optimiser_state)
+            self._console.print(f"Resuming {self.folder} after epoch {progress.epoch}.")
+        parameters = sum(parameter.numel() for parameter in self._network.parameters())
+        self._console.print(
+            f"Training {self._state.training['arch']} ({parameters:,} parameters) on {self._device}, with "
+            f"{len(self._split.validation):,} samples held out by {self._split.by}."
+        )
+        saved_at = -math.inf
+        validation = self._tensors(self._split.validation)
+        for _ in watch(trainer, self._network, validation, self._state.curves, self.folder, self._console):
+            if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
+                progress = Progress(job=self._job, epoch=trainer.epoch, epochs=trainer.epochs)
+                unfinished = self._state.model_copy(update={"progress": progress})
+                checkpoints.save(self.folder, unfinished, self._network, trainer.optimiser_state())
+                saved_at = time.monotonic()
+        self._epochs = trainer.epochs
+        self._check_it_learned()
+
+    def validate(self) -> Evaluation | None:
+        held = self._split.validation
+        if not len(held):
+            self._console.print("There are too few samples to hold any out, so the accuracy is unknown.")
+            return None
+        if len(held) >= LEAST_SAMPLES:
+            x, y = self._tensors(held)
+            self._state.training["temperature"] = calibrate(self._network, logits_of(self._network, x), y)
+        result = self._measure(held)
+        self._state.metrics.update({f"validation_{name}": value for name, value in result.metrics.items()})
+        self._console.print(f"Validation {result.describe()}")
+        return result
+
+    def finish(self) -> None:
+        """Held-out samples that are too few to calibrate on are worth more as training data."""
+        if 0 < len(self._split.validation) < LEAST_SAMPLES:
+            self._console.print("Too few samples were held out to calibrate on. Finishing on all the data.")
+            self._trained_on = np.arange(len(self._data.rows))
+            shorter = self._options.model_copy(update={"epochs": math.ceil(self._epochs / 3)})
+            for _ in self._trainer(self._trained_on, shorter).run():
+                pass
+            self._check_it_learned()
+        counts = {"samples": len(self._trained_on), "validation_samples": len(self._split.validation)}
+        self._state.training.update(counts, epochs=self._epochs)
+        # Sorted, they say nothing of the samples' order or labels.
+        seen = torch.from_numpy(np.unique(self._fingerprints[self._trained_on], axis=0))
+        checkpoints.save(
+            self.folder, self._state.model_copy(update={"progress": None}), self._network, {"fingerprints": seen}
+        )
+        log_images(
+            self._network,
+            self._state.layers,
+            self._tensors(self._trained_on[:: 1 + len(self._trained_on) // 64])[0],
+            self.folder,
+        )
+        self._console.print(f"Checkpoint and TensorBoard logs: {self.folder}")
+
+    def report(self, title: str, validation: Evaluation | None, test: Evaluation | None) -> None:
+        result, kind = (test, "test") if test else (validation, "held-out")
+        if result is None:
+            result, kind = self._measure(self._trained_on), "training"
+            result.seen_in_training = result.samples
+        write_report(
+            self.folder / "report.html",
+            title,
+            f"Measured on {result.samples:,} {kind} samples.",
+            result,
+            self._state.curves,
+        )
+        self._console.print(f"Report: {self.folder / 'report.html'}")
+
+    def _tensors(self, indices: Array) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._on_device(self._data.samples[indices]), self._on_device(self._data.targets[indices])
+
+    def _on_device(self, array: Array) -> torch.Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+    def _trainer(self, indices: Array, options: Options) -> Trainer:
+        samples, targets = self._data.samples[indices], self._data.targets[indices]
+        if options.handwriting and options.augment:
+            samples, targets = add_lead_ins(samples, targets, options.seed)
+        return Trainer(self._network, self._on_device(samples), self._on_device(targets), options)
+
+    def _measure(self, indices: Array) -> Evaluation:
+        result = Evaluation()
+        confidences, predicted = logits_of(self._network, self._tensors(indices)[0]).softmax(1).max(1)
+        for index, target, confidence in zip(indices, predicted.tolist(), confidences.tolist(), strict=True):
+            result.add(self._data.rows[index], self._data.labels[target], confidence)
+        return result
+
+    def _check_it_learned(self) -> None:
+        """A run can blow up and stay finite: its loss ends far above guessing, or its outputs no longer vary."""
+        x, y = self._tensors(self._trained_on[:: 1 + len(self._trained_on) // 512])
+        logits = logits_of(self._network, x)
+        loss = nn.functional.cross_entropy(logits, y)
+        if not loss < 5 * math.log(len(self._data.labels)) or (logits == logits[0]).all():
+            raise diverged()
+
+
+def _fit_normalisation(layer: nn.Module, signals: Array) -> None:
     assert isinstance(layer, Normalise)
     mean, std = signals.mean(axis=(0, 2), dtype=np.float64), signals.std(axis=(0, 2), dtype=np.float64)
     std[std <= np.maximum(1e-7 * np.abs(mean), 1e-15)] = 1  # a constant channel
     layer.mean[:, 0], layer.std[:, 0] = torch.from_numpy(mean), torch.from_numpy(std)
-
-
-def _train_with_progress(
-    network: torch.nn.Sequential, x: torch.Tensor, y: torch.Tensor, plan: loop.Plan, console: Console
-) -> None:
-    steps = plan.epochs * plan.batches
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Training", total=steps)
-        losses = []
-        for step, loss in enumerate(loop.fit(network, x, y, plan), 1):
-            progress.advance(task)
-            losses.append(loss)
-            if step % (plan.batches * -(-plan.epochs // 5)) == 0 or step == steps:
-                console.print(f"  epoch {step // plan.batches}/{plan.epochs}  loss {np.mean(losses):.4f}")
-                losses.clear()

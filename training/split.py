@@ -1,35 +1,124 @@
-"""Which samples are held out to measure the model."""
+"""Which samples are held out to measure the model.
 
+Related samples form a group, and a group is held out whole. A hash of its name or content decides, not a
+random draw, so the split hardly moves when data is added, renamed or trained with another seed.
+"""
+
+import hashlib
 import math
+import re
+from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from convserve.bundle.contract import SignalContract
+from convserve.errors import InputError
+from convserve.evaluation import fingerprint
 from convserve.inputs.raw import Array
+from convserve.inputs.tables.records import GROUPED
 
 from .dataset import Dataset
 
-SHARE = 0.1
-MOST = 3000  # enough to know an accuracy of 99% to 0.2 points
-LEAST_PER_CLASS = 5
+LARGE = 30_000  # above this, a twentieth is enough to measure with
+WINDOWS_PER_BLOCK = 4
+LEAST_RECORDINGS = 3
 
 
-def split(data: Dataset, seed: int) -> tuple[Array, Array]:
-    """Training and validation indices, with each class in proportion."""
-    random = np.random.default_rng(seed)
-    share = min(SHARE, MOST / len(data.targets))
-    windows = data.contract.windows if isinstance(data.contract, SignalContract) else None
-    overlapping = math.ceil(data.contract.shape[1] / windows.stride) - 1 if windows else 0
-    train, validation = [], []
-    for target in range(len(data.labels)):
-        members = np.flatnonzero(data.targets == target)
-        if not windows:
-            members = random.permutation(members)
-        if len(members) < LEAST_PER_CLASS + overlapping:
-            train.append(members)
+class Split(NamedTuple):
+    training: Array
+    validation: Array
+    by: str
+
+
+def split(data: Dataset, group: str | None) -> Split:
+    draws, by = _draws(data, group)
+    share = 0.1 if len(draws) <= LARGE else 0.05
+    held = np.isin(draws, list(_held_groups(draws, data.targets, share, 5 if by == "sample" else 2)))
+    training = np.flatnonzero(~held & ~_overlapping(data, held))
+    if len(np.unique(data.targets[training])) < len(data.labels):  # so little data that overlap takes a class
+        return Split(np.arange(len(held)), np.zeros(0, int), by)
+    return Split(training, np.flatnonzero(held), by)
+
+
+def _draws(data: Dataset, group: str | None) -> tuple[Array, str]:
+    """A number from 0 to 1 for each sample, the same for all of a group."""
+    if group:
+        names = _named_groups(data, group)
+        if len(set(names)) < 2:
+            raise InputError(f"--group {group} puts every sample in one group, which leaves none to hold out.")
+        return np.array([_hash(name.encode()) for name in names]), "group"
+    if not (isinstance(data.contract, SignalContract) and data.contract.windows):
+        # Copies of a sample, and for photos re-saved ones, have the same key.
+        is_photo = data.contract.kind == "image" and min(data.contract.shape[1:]) > 32
+        return np.array([_hash(key) for key in map(_outline if is_photo else fingerprint, data.samples)]), "sample"
+    recordings = [{row.group for row in data.rows if row.label == label} for label in data.labels]
+    if min(map(len, recordings)) >= LEAST_RECORDINGS:
+        keys: list[object] = [row.group for row in data.rows]
+        by = "recording"
+    else:
+        shortest_class = int(np.bincount(data.targets).min()) * data.contract.windows.stride
+        block = max(data.contract.shape[1], min(WINDOWS_PER_BLOCK * data.contract.shape[1], shortest_class // 5))
+        keys, by = [(row.id, (row.start or 0) // block) for row in data.rows], "block of time"
+    firsts: dict[object, float] = {}
+    for key, sample in zip(keys, data.samples, strict=True):
+        if key not in firsts:
+            firsts[key] = _hash(fingerprint(sample))
+    return np.array([firsts[key] for key in keys]), by
+
+
+def _named_groups(data: Dataset, group: str) -> list[str]:
+    names = []
+    for row in data.rows:
+        if row.group and row.group.startswith(GROUPED):
+            names.append(row.group)
             continue
-        # Windows are held out from the end in time, and those that overlap them are dropped.
-        held = max(1, round(share * (len(members) - overlapping)))
-        train.append(members[: -held - overlapping])
-        validation.append(members[-held:])
-    return np.concatenate(train), np.concatenate(validation or [np.zeros(0, int)])
+        try:
+            match = re.search(group, row.id.removeprefix(data.root))
+        except re.error:
+            match = None
+        if not match:
+            raise InputError(f"--group {group} is neither a column of {row.id} nor a pattern found in its path.")
+        names.append(match[match.lastindex or 0])
+    return names
+
+
+def _hash(key: bytes) -> float:
+    return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) / 2**48
+
+
+def _outline(image: Array) -> bytes:
+    """Which cells of a coarse grid are lighter than the median."""
+    grey = image.mean(axis=0)
+    height, width = grey.shape[0] // 6, grey.shape[1] // 6
+    cells = grey[: 6 * height, : 6 * width].reshape(6, height, 6, width).mean(axis=(1, 3))
+    return bytes(np.packbits(cells > np.median(cells)))
+
+
+def _held_groups(draws: Array, targets: Array, share: float, least_groups: int) -> set[float]:
+    """Those whose draw is below the share, corrected where chance leaves a class with too few or too many."""
+    classes = [np.unique(draws[targets == target]).tolist() for target in np.unique(targets)]
+    held = {draw for groups in classes for draw in groups if draw < share}
+    for groups in classes:
+        if len(groups) >= least_groups:
+            least = max(1, math.floor(0.8 * share * len(groups)))
+            if len(held.intersection(groups)) < least:
+                held.update(groups[:least])
+    for groups in classes:
+        most = math.ceil(1.2 * share * len(groups)) if len(groups) >= least_groups else 0
+        held.difference_update(sorted(held.intersection(groups))[most:])
+    return held
+
+
+def _overlapping(data: Dataset, held: Array) -> Array:
+    """The windows that share a step with a held-out one."""
+    touched = np.zeros(len(held), bool)
+    if isinstance(data.contract, SignalContract) and data.contract.windows:
+        length, stride = data.contract.shape[1], data.contract.windows.stride
+        reach = (length - 1) // stride * stride
+        starts: dict[str, set[int]] = defaultdict(set)
+        for index in np.flatnonzero(held):
+            start = data.rows[index].start or 0
+            starts[data.rows[index].id].update(range(start - reach, start + reach + 1, stride))
+        touched[:] = [(row.start or 0) in starts[row.id] for row in data.rows]
+    return touched

@@ -69,13 +69,13 @@ def _is_image(raw: Raw, options: Options) -> bool:
         return options.sides is not None and math.prod(options.sides) == raw.size
     if options.arch == "cnn1d" or options.window or options.length:
         return False
-    if raw.ndim > 2 or options.arch == "lenet" or options.size or options.handwriting:
+    if raw.ndim > 2 or options.arch in ("lenet", "cnn2d") or options.size or options.handwriting:
         return True
     if min(raw.shape) >= 8 and raw.dtype == np.uint8:
         return True
     if min(raw.shape) >= 16 and max(raw.shape) <= 2 * min(raw.shape):
         raise InputError(
-            f"Arrays of shape {list(raw.shape)} could be images or signals. Say which with --arch lenet or "
+            f"Arrays of shape {list(raw.shape)} could be images or signals. Say which with --arch cnn2d or "
             "--arch cnn1d."
         )
     return False

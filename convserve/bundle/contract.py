@@ -33,6 +33,7 @@ class ImageContract(Stored):
     preprocessing: Literal[1] = 1
     shape: tuple[Literal[1, 3], PositiveInt, PositiveInt]
     fit: ImageFit = "pad"
+    resize: PositiveInt | None = None  # scale the shorter side to this and take the centre, as torchvision does
     background: Literal["black", "white"] = "black"
     handwriting: bool = False
     columns: Columns | None = None

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, JsonValue, ValidationError
+from pydantic import Field, JsonValue, PositiveInt, ValidationError
 
 from convserve.bundle.contract import Contract, Stored
 from convserve.errors import BundleError
@@ -16,6 +16,7 @@ MANIFEST = "manifest.json"
 ONNX = "model.onnx"
 TORCHSCRIPT = "model.pt"
 WEIGHTS = "weights.safetensors"
+FINGERPRINTS = "fingerprints.bin"
 
 S = TypeVar("S", bound=Stored)
 
@@ -41,6 +42,8 @@ class Manifest(Stored):
     labels: Annotated[tuple[str, ...], Field(min_length=2)]
     files: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str]  # name -> SHA-256
     probe: Probe
+    batch_limit: PositiveInt | None = None  # for an imported graph that works at one batch size only
+    layers: tuple[dict[str, JsonValue], ...] = ()  # the network that the weights belong to
     metrics: dict[str, float]
     training: dict[str, JsonValue]
 

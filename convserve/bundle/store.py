@@ -86,19 +86,28 @@ class Store:
             self._write_default(bundle.name, Default(version=bundle.version, pinned=True))
 
     def publish(
-        self, name: str, manifest: Manifest, files: Mapping[str, bytes], *, promote: bool = True
+        self,
+        name: str,
+        manifest: Manifest,
+        files: Mapping[str, bytes],
+        *,
+        promote: bool = True,
+        version: str | None = None,
     ) -> Publication:
         with self._locked(name) as folder:
             current = self.default(name)
             held_back = self._objection(name, current, manifest) if promote else "promotion was turned off"
             self._write_default(name, current)  # or the new folder would be the default just by appearing
-            numbers = [int(version) for version in self.versions(name) if version.isdecimal()]
-            version = str(max(numbers, default=0) + 1)
+            if version is None:
+                majors = [existing.partition(".")[0] for existing in self.versions(name)]
+                version = str(max(map(int, filter(str.isdecimal, majors)), default=0) + 1)
+            elif not NAME.fullmatch(version) or (folder / version).exists():
+                raise InputError(f"{name} has a version {version!r} already, or cannot have one. Use another --name.")
             staging = folder / ".staging"
             shutil.rmtree(staging, ignore_errors=True)
             staging.mkdir()
             for file, content in {**files, MANIFEST: manifest.model_dump_json(indent=2).encode()}.items():
-                _write_durably(staging / file, content)
+                write_durably(staging / file, content)
             staging.rename(folder / version)
             if held_back is None:
                 self._write_default(name, Default(version=version))
@@ -121,9 +130,7 @@ class Store:
         return None
 
     def _write_default(self, name: str, default: Default) -> None:
-        staged = self.root / name / f".{DEFAULT}"
-        _write_durably(staged, default.model_dump_json().encode())
-        staged.replace(self.root / name / DEFAULT)
+        write_durably(self.root / name / DEFAULT, default.model_dump_json().encode())
 
     @contextmanager
     def _locked(self, name: str) -> Iterator[Path]:
@@ -141,8 +148,11 @@ def _subfolders(folder: Path) -> list[str]:
     return sorted(entry.name for entry in folder.iterdir() if NAME.fullmatch(entry.name) and entry.is_dir())
 
 
-def _write_durably(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
+def write_durably(path: Path, content: bytes) -> None:
+    """The file appears whole or not at all."""
+    staged = path.with_name(f".{path.name}.part")
+    with staged.open("wb") as file:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+    staged.replace(path)

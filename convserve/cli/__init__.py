@@ -1,5 +1,6 @@
 """The `convserve` command. Each command's module is imported only when it runs."""
 
+import keyword
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ COMMANDS = {
     "demo": ("convserve.cli.demo", "Train the sample models that are missing, then serve."),
     "train": ("convserve.training.commands", "Train a model, export it and publish it."),
     "export": ("convserve.training.commands", "Publish a checkpoint as TorchScript and ONNX."),
+    "import": ("convserve.training.commands", "Publish an ONNX, TorchScript, state_dict or .mar classifier."),
+    "inspect": ("convserve.training.commands", "List a model's layers, or draw what it sees in a file."),
     "models": ("convserve.cli.store", "List the models and versions in the store."),
     "promote": ("convserve.cli.store", "Make a version the default, and pin it."),
     "predict": ("convserve.cli.predict", "Classify files, printing a line of JSON per sample."),
@@ -32,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         result_action="return_value",
     )
     for position, (name, (module, summary)) in enumerate(COMMANDS.items()):
-        app.command(f"{module}:{name}", name=name, help=summary, sort_key=position)
+        app.command(f"{module}:{name}{'_' * keyword.iskeyword(name)}", name=name, help=summary, sort_key=position)
     try:
         app(arguments)
     except BrokenPipeError:  # the reader, such as head, has seen enough

@@ -1,3 +1,4 @@
+import importlib
 import sys
 from dataclasses import astuple
 from json import dumps
@@ -10,10 +11,16 @@ from convserve import evaluation, load
 from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag, TableFlags
 from convserve.errors import InputError
 from convserve.inputs.raw import ColumnFlags, shorten
+from convserve.report import write_report
 
 
 def column_flags(table: TableFlags | None) -> ColumnFlags:
     return ColumnFlags.parse(*astuple(table or TableFlags()))
+
+
+def located(data: Path) -> Path:
+    """A public data set's name stands for its download."""
+    return data if data.exists() else Path(importlib.import_module("convserve.training.named_data").locate(data))
 
 
 def predict(
@@ -57,6 +64,7 @@ def evaluate(
     /,
     *,
     json: Annotated[bool, Parameter(negative=())] = False,
+    report: Path | None = None,
     table: TableFlags | None = None,
     store: StoreFlag = DEFAULT_STORE,
     device: DeviceFlag = "auto",
@@ -67,12 +75,19 @@ def evaluate(
     Args:
         data: Anything that train reads. Of an IDX folder, the t10k files are read.
         json: Print JSON, whose "accuracy" is from 0 to 1.
+        report: Also write a one-page HTML report to this file.
     """
     predictor = load(name, store, device=device, format=format)
-    result = evaluation.evaluate(predictor, data, column_flags(table))
+    result = evaluation.evaluate(predictor, located(data), column_flags(table))
+    if report:
+        write_report(report, str(predictor.bundle), f"Measured on {result.samples:,} samples of {data.name}.", result)
     if json:
-        fields = {field: getattr(result, field) for field in ("accuracy", "samples", "recall", "skipped")}
-        print(dumps({"model": str(predictor.bundle), **fields}))
+        details = ("samples", "seen_in_training", "precision", "recall", "skipped")
+        print(
+            dumps(
+                {"model": str(predictor.bundle), **result.metrics, **{name: getattr(result, name) for name in details}}
+            )
+        )
         return
     print(f"{predictor.bundle} {result.describe()}")
     for label, recall in result.recall.items():

@@ -53,16 +53,16 @@ def promote(
         raise InputError(f"Say which version, as {name.rstrip(':')}:VERSION. convserve models lists them.")
     bundle = shelf.find(name)
     if if_better and shelf.default(bundle.name).version not in (None, bundle.version):
-        from convserve.cli.predict import column_flags
+        from convserve.cli.predict import column_flags, located
         from convserve.evaluation import evaluate
         from convserve.predictor import Predictor
 
         results = []
         for rival in (shelf.open(bundle.name), bundle):
-            results.append(evaluate(Predictor(rival, device=device), if_better, column_flags(table)))
+            results.append(evaluate(Predictor(rival, device=device), located(if_better), column_flags(table)))
             print(f"{rival} {results[-1].describe()}")
         # A sample that a version cannot read counts against it.
-        old, new = (result.correct.total() / (result.samples + len(result.skipped)) for result in results)
+        old, new = (result.correct / (result.samples + len(result.skipped)) for result in results)
         if new <= old:
             sys.exit(f"{bundle} is not better, so the default stays.")
     shelf.promote(bundle)

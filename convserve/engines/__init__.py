@@ -20,6 +20,14 @@ class Engine(Protocol):
     def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]: ...
 
 
+class InSmallBatches:
+    def __init__(self, engine: Engine, size: int) -> None:
+        self._engine, self._size, self.description = engine, size, engine.description
+
+    def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.concatenate([self._engine(batch[at : at + self._size]) for at in range(0, len(batch), self._size)])
+
+
 def resolve_device(device: str) -> str:
     if device != "auto":
         return device

@@ -13,7 +13,7 @@ class OnnxEngine:
         # Left unset, the pool is sized and pinned by the host's cores, whatever the container's share.
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.log_severity_level = 3
+        options.log_severity_level = 4  # errors are raised, so logging them would only repeat them
         providers: list[object] = ["CPUExecutionProvider"]
         if device != "cpu" and CUDA in onnxruntime.get_available_providers():
             index = device.partition(":")[2] or "0"
@@ -31,3 +31,6 @@ class OnnxEngine:
     def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:
         logits: NDArray[np.float32] = self._session.run(self._outputs, {self._input: batch})[0]
         return logits
+
+    def all_outputs(self, batch: NDArray[np.float32]) -> list[NDArray[np.float32]]:
+        return list(self._session.run(None, {self._input: batch}))

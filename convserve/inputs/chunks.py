@@ -22,6 +22,7 @@ class Row(NamedTuple):
     sample: Sample | InputError
     label: str | None
     start: int | None = None  # a window's first step
+    group: str | None = None
 
 
 def fit_chunks(records: Iterable[Record], contract: ImageContract | SignalContract) -> Iterator[list[Row]]:
@@ -66,7 +67,7 @@ def _rows(record: Record, raw: Raw, contract: ImageContract | SignalContract) ->
     except InputError as error:
         return [Row(record.id, error.with_traceback(None), record.label)]
     if not isinstance(fitted, list):
-        return [Row(record.id, fitted, record.label)]
+        return [Row(record.id, fitted, record.label, None, record.group)]
     assert isinstance(contract, SignalContract) and contract.windows
     stride = contract.windows.stride
-    return [Row(record.id, window, record.label, index * stride) for index, window in enumerate(fitted)]
+    return [Row(record.id, window, record.label, index * stride, record.group) for index, window in enumerate(fitted)]

@@ -87,7 +87,7 @@ def _arranged(array: Array, contract: ImageContract | SignalContract) -> Array:
 
 def _fit_pixels(array: Array, contract: ImageContract) -> Sample:
     pixels = unit_pixels(array)
-    if len(pixels) == contract.shape[0] and not contract.handwriting:
+    if len(pixels) == contract.shape[0] and not (contract.handwriting or contract.resize):
         return pixels
     rounded = np.rint(pixels * 255).astype(np.uint8)
     return fit_image(Image.fromarray(rounded[0] if len(rounded) == 1 else rounded.transpose(1, 2, 0)), contract)

@@ -83,7 +83,7 @@ def fit_image(image: Image.Image, contract: ImageContract) -> Sample:
         grey = np.asarray(image) * 255 + 0.5 if image.mode == "F" else None
         page = image if grey is None else Image.fromarray(grey.astype(np.uint8))
         return normalise_handwriting(page, height, width)
-    if image.size != (width, height):
+    if image.size != (width, height) or contract.resize:
         image = _resize(image, contract)
     if image.mode == "F":
         return np.repeat(np.asarray(image)[None], channels, axis=0)
@@ -204,6 +204,8 @@ def _composite(image: Image.Image, mode: str, background: str) -> Image.Image:
 def _resize(image: Image.Image, contract: ImageContract) -> Image.Image:
     _, height, width = contract.shape
     resample = Image.Resampling.BILINEAR  # Pillow antialiases when it shrinks
+    if contract.resize:
+        return _resize_and_crop(image, contract.resize, width, height)
     if contract.fit == "stretch":
         return image.resize((width, height), resample, reducing_gap=8)
     if contract.fit == "crop":
@@ -218,3 +220,16 @@ def _resize(image: Image.Image, contract: ImageContract) -> Image.Image:
     corner = (width - size[0]) // 2, (height - size[1]) // 2
     canvas.paste(image.resize(size, resample, reducing_gap=8), corner)
     return canvas
+
+
+def _resize_and_crop(image: Image.Image, shorter: int, width: int, height: int) -> Image.Image:
+    """Pixel for pixel as torchvision's Resize and CenterCrop."""
+    kept = [min(side, 8 * min(image.size)) for side in image.size]  # a long strip would grow enormous
+    image = _centre(image, *kept)
+    size = int(shorter * image.width / min(kept)), int(shorter * image.height / min(kept))
+    return _centre(image.resize(size, Image.Resampling.BILINEAR), width, height)
+
+
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))

@@ -49,15 +49,17 @@ class Record(NamedTuple):
     id: str
     label: str | None
     read: Callable[[], Raw]
+    group: str | None = None
+    """Its value in the --group column, or else the recording that it was cut from."""
 
     @classmethod
-    def of(cls, id: str, label: str | None, raw: Raw | InputError) -> "Record":
+    def of(cls, id: str, label: str | None, raw: Raw | InputError, group: str | None = None) -> "Record":
         def read() -> Raw:
             if isinstance(raw, InputError):
                 raise raw
             return raw
 
-        return cls(id, label, read)
+        return cls(id, label, read, group)
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class ColumnFlags:
     time: str | None = None
     channels: tuple[str, ...] = ()
     rows: Rows | None = None
+    group: str | None = None
 
     @classmethod
     def parse(

@@ -28,7 +28,7 @@ def infer_layout(table: Table, reading: Reading, needs_label: bool, source: str)
     if not reading.flags.channels:
         _check_features(table, layout)
     layout.rows = reading.flags.rows or _rows(table, layout, reading, needs_label)
-    plain = not (table.names or layout.ids or layout.time is not None or reading.flags.channels)
+    plain = not (table.names or layout.ids or reading.flags.channels) and layout.time is layout.group is None
     if plain and layout.label in (None, 0, table.width - 1):
         layout.open_ended = layout.rows == "samples" and not layout.label
     elif layout.rows != "channels":

@@ -22,7 +22,7 @@ class Log:
         self._unreadable: dict[tuple[int, int], object] = {}
         self._faults: dict[int, InputError] = {}
         values, lines, clock = [], [], []
-        texts: dict[int, list[str]] = {c: [] for c in [layout.label, *layout.ids] if c is not None}
+        texts: dict[int, list[str]] = {c: [] for c in [layout.label, layout.group, *layout.ids] if c is not None}
         spellings: dict[str, str] = {}  # one string object per distinct value
         done = 0
         for block in table.blocks():
@@ -50,7 +50,7 @@ class Log:
         """The rows of each id. A column that numbers the rows is an id, but does not make recordings."""
         groups = np.zeros(len(self.values), np.int64)
         used: list[int] = []
-        ids = [c for c in self._layout.ids if not self._is_counter(c)]
+        ids = [c for c in {*self._layout.ids, self._layout.group} if c is not None and not self._is_counter(c)]
         for column, codes in sorted(((c, _codes(self.texts[c])) for c in ids), key=lambda pair: pair[1].max()):
             finer = _codes(groups * (codes.max() + 1) + codes)
             if 2 * (finer.max() + 1) <= len(finer):

@@ -19,6 +19,8 @@ from convserve.inputs.tables.objects import table_of_object
 from convserve.inputs.tables.roles import Layout, assign_roles, guess_label
 from convserve.inputs.tables.table import Table
 
+GROUPED = "group:"  # marks a group that comes from the --group column
+
 
 def table_records(table: Table, reading: Reading, source: str, label: str | None = None) -> Iterator[Record]:
     """`label` is the class folder's, where the file is in one."""
@@ -50,7 +52,8 @@ def _samples(table: Table, layout: Layout, source: str, label: str | None) -> It
             raw = block.faults.get(row) or Series(values[row : row + 1, :length], None, locate, is_row=True)
             name = "/".join(text(block.cells[row, column]) for column in layout.ids) or line
             own_label = label if layout.label is None else text(block.cells[row, layout.label])
-            yield Record.of(f"{source}:{name}", own_label, raw)
+            group = None if layout.group is None else GROUPED + text(block.cells[row, layout.group])
+            yield Record.of(f"{source}:{name}", own_label, raw, group)
 
 
 def _recordings(table: Table, layout: Layout, reading: Reading, source: str, label: str | None) -> Iterator[Record]:
@@ -61,8 +64,9 @@ def _recordings(table: Table, layout: Layout, reading: Reading, source: str, lab
         return
     for name, rows in log.recordings():
         id = f"{source}:{name}" if name else source
+        group = id if layout.group is None else GROUPED + log.texts[layout.group][rows[0]]
         if layout.label is None and not (reading.labelled and reading.windowed):
-            yield Record.of(id, label, log.series(rows))
+            yield Record.of(id, label, log.series(rows), group)
             continue
         cuts = {0, len(rows)}
         if layout.label is not None:
@@ -80,7 +84,7 @@ def _recordings(table: Table, layout: Layout, reading: Reading, source: str, lab
             cuts.update(gaps(log.times[rows]))
         for start, end in pairwise(sorted(cuts)):
             part = f"{id}:{log.lines[rows[start]]}" if reading.windowed else id
-            yield Record.of(part, label if layout.label is None else labels[start], log.series(rows[start:end]))
+            yield Record.of(part, label if layout.label is None else labels[start], log.series(rows[start:end]), group)
 
 
 def _packed(table: Table, reading: Reading, source: str, label: str | None) -> Iterator[Record]:
@@ -97,17 +101,18 @@ def _packed(table: Table, reading: Reading, source: str, label: str | None) -> I
         for row, (line, cells) in enumerate(zip(block.lines, block.cells, strict=True)):
             id = f"{source}:{'/'.join(text(cells[column]) for column in roles.ids) or line}"
             own_label = text(cells[roles.label]) if needs_label else label
+            group = None if roles.group is None else GROUPED + text(cells[roles.group])
             try:
                 if row in block.faults:
                     raise block.faults[row]
                 if absent := [column for column in lists if not isinstance(cells[column], list)]:
                     raise InputError(f"There is no list in {table.column(absent[0])}.")
                 if len(lists) == 1 and not reading.columns:
-                    yield Record.of(id, own_label, from_lists(cells[lists[0]]))
+                    yield Record.of(id, own_label, from_lists(cells[lists[0]]), group)
                     continue
                 part = replace(reading, flags=inner)
                 recording = table_of_object({table.names[column]: cells[column] for column in lists})
-                yield from table_records(recording, part, id, own_label)
+                yield from (found._replace(group=group) for found in table_records(recording, part, id, own_label))
                 reading.columns = part.columns
             except LayoutError:
                 raise

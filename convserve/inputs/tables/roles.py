@@ -1,5 +1,6 @@
 """Which columns are the label, the ids and the time: by flag, by the model's memory, or by name."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,11 +20,12 @@ class Layout:
     label: int | None = None
     ids: list[int] = field(default_factory=list)
     time: int | None = None
+    group: int | None = None
     open_ended: bool = False
     """Rows may differ in length: the features run to the end of each."""
 
     def roles(self) -> set[int | None]:
-        return {self.label, self.time, *self.ids}
+        return {self.label, self.time, self.group, *self.ids}
 
     def set_label(self, column: int) -> None:
         self.label = column
@@ -84,9 +86,12 @@ def assign_roles(table: Table, reading: Reading, needs_label: bool) -> Layout:
     layout.ids = [finder.flagged("--id", column) for column in flags.ids] or [
         index for index in map(finder.named, stored.ids) if index is not None
     ]
+    if flags.group:
+        with suppress(InputError):  # it may be a pattern for file paths instead
+            layout.group = finder.flagged("--group", flags.group)
     if both := sorted(set(layout.features) & layout.roles()):
         raise InputError(f"A channel cannot have another role too: {table.column(both[0])}.")
-    taken = layout.roles() | set(layout.features)
+    taken = {layout.label, layout.time, *layout.ids, *layout.features}
     free = {index: name for index, name in enumerate(table.names or ()) if index not in taken}
     _assign_by_name(layout, free, needs_label)
     if not layout.features:

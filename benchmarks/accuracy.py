@@ -1,0 +1,62 @@
+"""Test accuracy and wall time of `convserve train` with default settings, over several seeds.
+
+    python -m benchmarks.accuracy DATA [--seeds 0 1 2] [--only mnist ucr/Coffee ...] [--flags='--arch lenet']
+
+DATA holds any of mnist/, fashion-mnist/, cifar10/{train,test}/CLASS/, ucr/SET/ and uea/SET/.
+"""
+
+import argparse
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+CONVSERVE = [sys.executable, "-m", "convserve"]
+
+
+def measure(data: Path, seed: int, flags: list[str]) -> tuple[dict[str, float], float]:
+    """The time is the whole command's: start-up, reading, training and export."""
+    with tempfile.TemporaryDirectory() as home:
+        start = time.perf_counter()
+        train = [*CONVSERVE, "train", data, "--name", "m", "--seed", str(seed), *flags]
+        subprocess.run(train, cwd=home, check=True, stdout=subprocess.DEVNULL)
+        seconds = time.perf_counter() - start
+        return json.loads(subprocess.check_output([*CONVSERVE, "evaluate", "m", data, "--json"], cwd=home)), seconds
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.mean(values):.2f} ± {statistics.stdev(values) if len(values) > 1 else 0:.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", nargs="+", default=[""], help="prefixes of the sets to run")
+    parser.add_argument("--flags", default="", help="passed on to convserve train")
+    arguments = parser.parse_args()
+    root = arguments.data.absolute()
+    sets = [root / name for name in ("mnist", "fashion-mnist", "cifar10")] + sorted(root.glob("u[ce][ra]/*"))
+    archives: dict[str, list[list[float]]] = {}
+    print("| Set | Accuracy, % | By seed | Calibration error, % | Longest run, s |\n|---|---|---|---|---|")
+    for data in sets:
+        name = data.relative_to(root).as_posix()
+        if data.is_dir() and name.startswith(tuple(arguments.only)):
+            runs = [measure(data, seed, shlex.split(arguments.flags)) for seed in arguments.seeds]
+            scores = [100 * result["accuracy"] for result, _ in runs]
+            error = 100 * statistics.mean(result["calibration_error"] for result, _ in runs)
+            each = " ".join(f"{score:.2f}" for score in scores)
+            print(f"| {name} | {spread(scores)} | {each} | {error:.1f} | {max(s for _, s in runs):.0f} |", flush=True)
+            if "/" in name:
+                archives.setdefault(data.parent.name, []).append(scores)
+    for archive, table in archives.items():
+        means = [statistics.mean(seed) for seed in zip(*table, strict=True)]
+        print(f"| mean of {len(table)} in {archive} | {spread(means)} | {' '.join(f'{m:.2f}' for m in means)} | | |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,218 @@
+"""A model that was trained elsewhere to a published bundle, proved against the original."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from convserve.bundle.contract import ImageContract, ImageFit, SignalContract
+from convserve.bundle.manifest import ONNX, TORCHSCRIPT
+from convserve.bundle.store import Publication, Store, check_name
+from convserve.engines import InSmallBatches
+from convserve.engines.onnx import OnnxEngine
+from convserve.engines.torchscript import TorchScriptEngine
+from convserve.errors import ConvserveError, InputError
+from convserve.inputs.raw import Array
+
+from . import onnx_graphs, torchscript
+from .checkpoint import Checkpoint, Tensors
+from .exporting import manifest_of, probe_around, prove, publish_network
+from .foreign import Foreign, read_labels, read_model
+from .layers import Activation, Conv, Dense, Flatten, Layer, Pool
+from .modules import Normalise
+from .networks import build
+
+Numbers = str | float | Sequence[float] | None
+STOCK_HANDLER = "image_classifier"
+STOCK_MEAN, STOCK_STD, STOCK_RESIZE, STOCK_CROP = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), 256, 224
+PROVED_SAMPLES = 12
+
+
+def import_model(
+    file: str | Path,
+    name: str | None = None,
+    *,
+    input_shape: Numbers = None,
+    labels: str | Path | None = None,
+    mean: Numbers = None,
+    std: Numbers = None,
+    resize: int | None = None,
+    crop: int | None = None,
+    fit: ImageFit | None = None,
+    handwriting: bool = False,
+    store: str | Path = "model_store",
+    promote: bool = True,
+) -> Publication:
+    """Publish ONNX, TorchScript, a LeNet's state_dict or a .mar. The keywords are the flags of `convserve import`."""
+    foreign = read_model(Path(file))
+    if not (name := name or foreign.name):
+        raise InputError("Name the model with --name.")
+    check_name(name)
+    if labels:
+        foreign.labels = read_labels(Path(labels))
+    if foreign.handler == STOCK_HANDLER:
+        mean, std = STOCK_MEAN if mean is None else mean, STOCK_STD if std is None else std
+        if not input_shape:
+            resize, crop = resize or STOCK_RESIZE, crop or STOCK_CROP
+    hint = f" The archive's handler, {foreign.handler}, is never run, so say what it did." if foreign.handler else ""
+    if not (input_shape or crop):
+        raise InputError(f"Give --input-shape, as C,H,W for images or C,L for signals.{hint}")
+    contract = _contract(input_shape or f"3,{crop},{crop}", resize, crop, fit, handwriting)
+    if contract.kind == "image" and (mean is None or std is None):
+        raise InputError(
+            "An image model needs --mean and --std: those that it was trained with, for pixels from 0 to 1. "
+            f"For none, pass --mean 0 --std 1.{hint}"
+        )
+    normalise = Normalise(contract.shape)
+    normalise.mean[:], normalise.std[:] = (
+        _per_channel("mean", mean, 0, normalise),
+        _per_channel("std", std, 1, normalise),
+    )
+    if not (normalise.std > 0).all():
+        raise InputError("--std must be above 0.")
+    origin = {"imported_from": Path(file).name}
+    if isinstance(foreign.model, dict):
+        layers, network = _lenet(foreign.model, contract.shape, normalise)
+        classes = int(network[-1].get_parameter("bias").numel())
+        saved = Checkpoint(input=contract, labels=_labels(foreign, classes), layers=layers, training=dict(origin))
+        return publish_network(network, saved, {}, name, Store(store), promote=promote, version=foreign.version)
+
+    probe = probe_around(normalise.mean.numpy(), normalise.std.numpy())
+    if contract.kind == "image":
+        probe = probe_around(np.array(0.5), np.array(0.5))
+    inputs = probe.inputs(contract.shape, PROVED_SAMPLES)
+    files, logits, batch_limit = _convert(foreign.model, normalise, inputs)
+    described = {"input": contract, "labels": _labels(foreign, logits.shape[1]), "metrics": {}, "training": origin}
+    manifest = manifest_of(files, probe, logits, batch_limit=batch_limit, **described)
+    return Store(store).publish(name, manifest, files, promote=promote, version=foreign.version)
+
+
+def _numbers(flag: str, given: Numbers) -> list[float]:
+    with suppress(ValueError):
+        values = np.array(given.replace("x", ",").split(",") if isinstance(given, str) else given, float).ravel()
+        if np.isfinite(values).all():
+            return list(values)
+    raise InputError(f"--{flag} takes numbers separated by commas, not {given!r}.")
+
+
+def _contract(
+    input_shape: Numbers, resize: int | None, crop: int | None, fit: ImageFit | None, handwriting: bool
+) -> ImageContract | SignalContract:
+    shape = [int(side) for side in _numbers("input-shape", input_shape)]
+    if len(shape) == 2 and min(shape) > 0:
+        if resize or crop or fit or handwriting:
+            raise InputError(f"The shape {shape} is a signal's. For an image, give C,H,W.")
+        return SignalContract.model_validate({"shape": shape})
+    if len(shape) != 3 or shape[0] not in (1, 3) or min(shape) < 1:
+        raise InputError(f"--input-shape is {shape}. Give C,H,W with 1 or 3 channels, or C,L, and no batch axis.")
+    if crop and [crop, crop] != shape[1:]:
+        raise InputError(f"--crop {crop} does not give the input shape {shape}.")
+    if resize is not None and resize < max(shape[1:]):
+        raise InputError(f"--resize {resize} is smaller than the input shape {shape}.")
+    if handwriting and shape[0] != 1:
+        raise InputError("--handwriting needs a model with one channel.")
+    fit = "crop" if resize or crop else fit or "stretch"
+    background = "white" if handwriting or shape[0] == 3 else "black"
+    fields = {"shape": shape, "fit": fit, "resize": resize, "background": background, "handwriting": handwriting}
+    return ImageContract.model_validate(fields)
+
+
+def _per_channel(flag: str, given: Numbers, default: float, normalise: Normalise) -> torch.Tensor:
+    values = _numbers(flag, default if given is None else given)
+    if len(values) not in (1, len(normalise.mean)):
+        raise InputError(f"--{flag} has {len(values)} numbers for {len(normalise.mean)} channels.")
+    return torch.tensor(values).reshape(-1, *normalise.mean.shape[1:])
+
+
+def _labels(foreign: Foreign, classes: int) -> tuple[str, ...]:
+    if classes < 2:
+        raise InputError("The model gives one number per sample. It must give one per class.")
+    if foreign.labels is not None and len(foreign.labels) != classes:
+        raise InputError(f"There are {len(foreign.labels)} labels, but the model has {classes} outputs.")
+    return tuple(foreign.labels or map(str, range(classes)))
+
+
+def _lenet(state: Tensors, shape: tuple[int, ...], normalise: Normalise) -> tuple[tuple[Layer, ...], nn.Sequential]:
+    """Layers are told by their shapes, so their names and order do not matter."""
+    pairs = [
+        (value, state.get(key.removesuffix("weight") + "bias"))
+        for key, value in state.items()
+        if key.endswith("weight")
+    ]
+    convs = sorted((pair for pair in pairs if pair[0].ndim == 4), key=lambda pair: pair[0].shape[1])
+    denses = sorted((pair for pair in pairs if pair[0].ndim == 2), key=lambda pair: len(pair[0]) != 500)
+    flat = 50 * math.prod(((side - 4) // 2 - 4) // 2 for side in shape[1:])
+    found = [tuple(weight.shape) for weight, _ in convs + denses]
+    classes = found[-1][0] if found else 0
+    # A state_dict does not record activations or pooling, so any other network would be a guess.
+    if len(state) != 8 or found != [(20, shape[0], 5, 5), (50, 20, 5, 5), (500, flat), (classes, 500)]:
+        raise InputError(
+            f"This state_dict is not the classic LeNet (conv 20, conv 50, dense 500) for input {list(shape)}: its "
+            f"weights have shapes {found[:8]}. Export the model to ONNX or TorchScript, and import that."
+        )
+    layers: tuple[Layer, ...] = (
+        *(Conv(width=20, kernel=5), Activation(), Pool(), Conv(width=50, kernel=5), Activation(), Pool()),
+        *(Flatten(), Dense(width=500), Activation(), Dense(width=classes)),
+    )
+    network = build(layers, shape)
+    network[0] = normalise
+    weighted = [module for module in network if isinstance(module, nn.Conv2d | nn.Linear)]
+    for module, (weight, bias) in zip(weighted, convs + denses, strict=True):
+        module.load_state_dict({"weight": weight, "bias": bias})
+    return layers, network.eval()
+
+
+class _Logits(nn.Module):
+    def __init__(self, gives_probabilities: bool) -> None:
+        super().__init__()
+        self.floor = onnx_graphs.SMALLEST_PROBABILITY if gives_probabilities else 0.0
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return (x.flatten(1) + self.floor).log() if self.floor > 0 else x.flatten(1)
+
+
+def _convert(
+    model: onnx.ModelProto | nn.Module, normalise: Normalise, inputs: Array
+) -> tuple[dict[str, bytes], Array, int | None]:
+    """The bundle's model files, the original's logits for each input alone, and any limit on the batch."""
+    shape = inputs.shape[1:]
+    try:
+        source = (
+            model
+            if isinstance(model, onnx.ModelProto)
+            else onnx.load_from_string(torchscript.to_onnx(model, torch.from_numpy(inputs[:1])))
+        )
+        graph = onnx_graphs.adapted(source, shape, normalise.mean.numpy(), normalise.std.numpy())
+        original = (
+            OnnxEngine(graph.SerializeToString(), "cpu", 1)
+            if source is model
+            else TorchScriptEngine(torchscript.chain(normalise, model), "cpu", 1)
+        )
+        outputs = InSmallBatches(original, 1)(inputs).reshape(len(inputs), -1)
+    except InputError:
+        raise
+    except Exception as error:  # each runtime has its own error types
+        raise InputError(
+            f"The model does not run on a sample of shape {list(shape)}: {str(error).strip().splitlines()[-1]}"
+        ) from None
+    gives_probabilities = bool((outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=1e-3))
+    logits = _Logits(gives_probabilities)(torch.from_numpy(outputs)).numpy()
+    graph = onnx_graphs.ending_in_logits(graph, gives_probabilities)
+
+    files = {}
+    if isinstance(model, nn.Module):
+        script = torchscript.chain(normalise, model, _Logits(gives_probabilities))
+        with suppress(ConvserveError, RuntimeError):  # a trace frozen at batch 1 is served as ONNX alone
+            prove(TorchScriptEngine(script, "cpu", 1), inputs, logits)
+            files[TORCHSCRIPT] = script
+    for candidate in (graph, onnx_graphs.with_free_batch(graph)):
+        with suppress(Exception):
+            prove(OnnxEngine(candidate.SerializeToString(), "cpu", 1), inputs, logits)
+            return files | {ONNX: candidate.SerializeToString()}, logits, None
+    prove(InSmallBatches(OnnxEngine(graph.SerializeToString(), "cpu", 1), 1), inputs, logits)
+    return files | {ONNX: graph.SerializeToString()}, logits, 1
