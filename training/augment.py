@@ -13,7 +13,7 @@ from convserve.inputs.raw import Array
 from .options import Options
 
 LEAD_IN_SHARE = 0.4
-SIGNAL_WARP = 0.06
+SIGNAL_WARP = 0.07
 
 
 def choose_augmentation(options: Options, is_image: bool) -> Callable[[torch.Tensor, float], torch.Tensor]:

@@ -1,6 +1,8 @@
 """The training loop: the data set as one tensor, and a learning rate that rises, holds and falls to zero."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -8,7 +10,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from convserve.cpus import cpu_budget
 from convserve.errors import ConvserveError
+from convserve.limits import MIB
 
 from .augment import choose_augmentation
 from .checkpoint import Tensors
@@ -38,7 +42,8 @@ class Trainer:
         self._weights = weights / weights[y].mean()
 
         kind = OPTIMISERS[options.optimizer]
-        self._peak_rate = options.lr or kind.learning_rate
+        is_cnn1d = not is_image and options.arch in (None, "cnn1d")  # small and normalised, it takes larger steps
+        self._peak_rate = options.lr or kind.learning_rate * (2 if is_cnn1d and options.optimizer == "adamw" else 1)
         self._new_optimiser: Callable[[], torch.optim.Optimizer] = lambda: kind.build(
             network.parameters(), self._peak_rate
         )
@@ -117,6 +122,15 @@ class Trainer:
             # Fused optimisers need their state in the parameter's memory layout.
             state.setdefault(int(index), {})[name] = torch.empty_like(like).copy_(value) if value.ndim else value
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": state})
+
+
+def tune_process() -> None:
+    torch.set_num_threads(min(cpu_budget(), 8))
+    if platform.libc_ver()[0] == "glibc":
+        # Left alone, malloc returns each step's activations to the kernel and faults them in again.
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 * MIB)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * MIB)
 
 
 def diverged() -> ConvserveError:

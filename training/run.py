@@ -13,7 +13,6 @@ from rich.console import Console
 from torch import nn
 
 from convserve.bundle.store import Publication, check_name
-from convserve.cpus import cpu_budget
 from convserve.engines import Device, resolve_device
 from convserve.engines.torchscript import torch_device
 from convserve.errors import InputError
@@ -28,7 +27,7 @@ from .calibration import LEAST_SAMPLES, calibrate
 from .checkpoint import Checkpoint, Progress
 from .dataset import Dataset, gather
 from .exporting import export
-from .loop import Trainer, diverged, logits_of
+from .loop import Trainer, diverged, logits_of, tune_process
 from .modules import Normalise
 from .monitor import log_images, watch
 from .named_data import locate
@@ -67,7 +66,7 @@ def train(
         raise InputError(f"{test}: No such file or folder.")
     console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
     target = torch_device(resolve_device(device))
-    torch.set_num_threads(min(cpu_budget(), 8))
+    tune_process()
 
     run = Run(gather(locate(data), settings, console), settings, target, Path(runs) / name, console)
     run.fit()
