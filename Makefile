@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench soak
 
 demo: .venv/.train
 	$(BIN)/convserve demo $(ARGS)
@@ -16,6 +16,9 @@ lint: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+soak: .venv/.bench
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # One stamp per extra, so that each target installs only what it needs, and only once.
 .venv/.%: pyproject.toml

@@ -3,13 +3,18 @@
 import json
 
 
+def json_line(value: object) -> bytes:
+    """Escapes whatever a message may quote, broken Unicode included."""
+    return json.dumps(value).encode() + b"\n"
+
+
 class ConvserveError(Exception):
     status = 500
     type = "InternalServerException"
 
     def json(self) -> bytes:
         """TorchServe's error shape."""
-        return json.dumps({"code": self.status, "type": self.type, "message": str(self)}).encode() + b"\n"
+        return json_line({"code": self.status, "type": self.type, "message": str(self)})
 
 
 class InputError(ConvserveError, ValueError):
@@ -47,6 +52,25 @@ class VersionNotFoundError(ModelNotFoundError):
 class MethodNotAllowedError(ConvserveError):
     status = 405
     type = "MethodNotAllowedException"
+
+    def __init__(self, allowed: str, message: str = "") -> None:
+        super().__init__(message or f"This route takes {allowed}.")
+        self.allowed = allowed
+
+
+class InvalidModelError(ConvserveError):
+    status = 400
+    type = "InvalidModelException"
+
+
+class ForbiddenError(ConvserveError):
+    status = 403
+    type = "InvalidModelVersionException"
+
+
+class ConflictError(ConvserveError):
+    status = 409
+    type = "ConflictStatusException"
 
 
 class UnavailableError(ConvserveError):

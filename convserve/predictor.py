@@ -63,12 +63,8 @@ class Predictor:
         """
         if top_k < 1:
             raise InputError("top_k must be at least 1.")
-        return self.answer([self.fit(unpack_python(x, self.unpack))], top_k)[0]
-
-    def answer(self, requests: list[Fitted], top_k: int = TOP_K) -> list[Answer]:
-        """Run several requests together, and give each its own answer."""
-        rankings = iter(self.rank(self.probabilities(samples_in(requests)), top_k))
-        return [self.reply(fitted, rankings) for fitted in requests]
+        fitted = self.fit(unpack_python(x, self.unpack))
+        return self.reply(fitted, iter(self.rank(self.probabilities(samples_in(fitted)), top_k)))
 
     def fit(self, unpacked: Unpacked) -> Fitted:
         return fit_request(unpacked, self.contract)

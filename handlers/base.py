@@ -8,6 +8,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from convserve.auth import API_KEY, check_bearer, key_from
 from convserve.bundle.manifest import Bundle
 from convserve.errors import ConvserveError
 from convserve.inputs.fitting import samples_in
@@ -15,7 +16,7 @@ from convserve.inputs.raw import Fitted, Sample
 from convserve.limits import Limits
 from convserve.predictor import Predictor
 
-from .envelope import payload_of
+from .envelope import http_headers, payload_of
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class Handler:
         bundle = Bundle.open(context.model_name, version, Path(properties["model_dir"]) / "bundle")
         if bundle.manifest.input.kind != self.kind:
             raise ConvserveError(f"{type(self).__name__} cannot serve {bundle}, a {bundle.manifest.input.kind} model.")
+        self._key = key_from(API_KEY)
         gpu = properties.get("gpu_id")
         if gpu is None and settings.get("needsGpu"):
             raise ConvserveError(f"{bundle} was archived with --device cuda, but TorchServe has no GPU for it.")
@@ -62,7 +64,10 @@ class Handler:
         for index, fields in enumerate(data):
             context.set_response_content_type(index, "application/json")
             try:
-                accepted[index] = self.preprocess(payload_of(fields, context.get_all_request_header(index)))
+                headers = context.get_all_request_header(index)
+                if self._key:
+                    check_bearer(http_headers(headers).get("authorization", "").encode(), self._key)
+                accepted[index] = self.preprocess(payload_of(fields, headers))
             except Exception as error:  # raising would fail the whole batch
                 replies[index] = _refuse(error, index, context)
         samples = samples_in(list(accepted.values()))

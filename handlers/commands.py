@@ -7,27 +7,15 @@ from cyclopts import Parameter
 
 from convserve.bundle.store import Store
 from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag
-from convserve.server.settings import POSITIVE, Port
+from convserve.server.settings import POSITIVE, CommonSettings
 
 from .archiving import requirements, write_archive
 from .launcher import launch
 
 
-def torchserve(
-    *,
-    port: Port = 8080,
-    workers: Annotated[int | None, Parameter(env_var="CONVSERVE_WORKERS", validator=POSITIVE)] = None,
-    store: StoreFlag = DEFAULT_STORE,
-    device: DeviceFlag = "auto",
-    format: FormatFlag = "auto",
-) -> None:
-    """Serve the store with TorchServe.
-
-    Args:
-        port: Predictions listen here, management on the next port and metrics on the one after.
-        workers: Python processes per model. Default: half the cores, shared among the models.
-    """
-    launch(Store(store), port, device, format, workers)
+def torchserve(*, settings: Annotated[CommonSettings | None, Parameter(name="*")] = None) -> None:
+    """Serve the store with TorchServe."""
+    launch(settings or CommonSettings())
 
 
 def archive(

@@ -9,9 +9,13 @@ from convserve.inputs.forms import FIELDS, Part, payloads
 PART_OVERHEAD = 300  # bytes of headers that one part of a form may take, its file name included
 
 
+def http_headers(headers: dict[str, Any]) -> dict[str, str]:
+    """Beside the HTTP headers, in the client's spelling, TorchServe lists each field's content type."""
+    return {name.lower(): value for name, value in headers.items() if isinstance(value, str)}
+
+
 def payload_of(fields: dict[str, Any], headers: dict[str, Any]) -> bytes | list[bytes]:
-    # Beside the HTTP headers, in the client's spelling, TorchServe lists each field's content type.
-    http = {name.lower(): value for name, value in headers.items() if isinstance(value, str)}
+    http = http_headers(headers)
     content_type = http.get("content-type", "").lower()
     if content_type.startswith("multipart/"):
         parts = [Part(name, bool(_type_of(name, headers)), _as_bytes(value)) for name, value in fields.items()]

@@ -1,4 +1,4 @@
-"""Running the store in the real TorchServe, in the foreground, on loopback."""
+"""Running the store in the real TorchServe, in the foreground."""
 
 import http.client
 import importlib.util
@@ -21,26 +21,28 @@ from convserve.engines import Device, Format
 from convserve.errors import BundleError, ConvserveError, VersionNotFoundError, missing_extra
 from convserve.limits import Limits
 from convserve.predictor import Predictor
+from convserve.server.settings import CommonSettings
 
 from .archiving import write_archive
 
-HOST = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
 START_SECONDS = 180
 
 
-def launch(store: Store, port: int, device: Device, format: Format, workers: int | None) -> None:
+def launch(settings: CommonSettings) -> None:
     java, frontend = find_java(), _find_frontend()
-    bundles = _default_bundles(store, device, format)
-    _check_ports(port)
-    workers = workers or max(1, min(cpu_budget() // (2 * len(bundles)), 4))  # the JVM needs the other half
+    settings.check()
+    device, format = settings.device, settings.format
+    bundles = _default_bundles(Store(settings.store), device, format)
+    workers = settings.workers or max(1, min(cpu_budget() // (2 * len(bundles)), 4))  # the JVM needs the other half
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A folder of its own holds the archives and worker sockets, so no state outlives the run.
     with tempfile.TemporaryDirectory(prefix="convserve-") as scratch, suppress(KeyboardInterrupt):
         home = Path(scratch)
         for bundle in bundles:
             write_archive(bundle, home / f"{bundle.name}.mar", format=format, device=device, workers=workers)
-        settings = _properties(port, device, [bundle.name for bundle in bundles])
-        (home / "config.properties").write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+        properties = _properties(settings, [bundle.name for bundle in bundles])
+        (home / "config.properties").write_text("".join(f"{name}={value}\n" for name, value in properties.items()))
         # The `torchserve` script would leave this JVM behind when it is itself stopped.
         command = [
             *(java, f"-Dmodel_server_home={frontend.parent.parent}", f"-Djava.io.tmpdir={home}"),
@@ -54,9 +56,9 @@ def launch(store: Store, port: int, device: Device, format: Format, workers: int
         environment = {name: value for name, value in os.environ.items() if not name.startswith("TS_")}
         with subprocess.Popen(command, cwd=home, env=environment | {"OPENBLAS_NUM_THREADS": "1"}) as server:
             try:
-                _wait_until_ready(server, port + 1, bundles)
+                _wait_until_ready(server, settings.port + 1, bundles)
                 served = ", ".join(map(str, bundles))
-                print(f"TorchServe is serving {served} at http://{HOST}:{port}. Ctrl-C stops.", flush=True)
+                print(f"TorchServe is serving {served} at {settings.url}. Ctrl-C stops.", flush=True)
                 raise ConvserveError(f"TorchServe ended with code {server.wait()}.")
             finally:
                 server.terminate()
@@ -93,26 +95,20 @@ def _default_bundles(store: Store, device: Device, format: Format) -> list[Bundl
     return bundles
 
 
-def _check_ports(port: int) -> None:
-    for number in range(port, port + 3):
-        try:
-            socket.create_server((HOST, number)).close()
-        except OSError:
-            raise ConvserveError(
-                f"Port {number} is taken, and TorchServe needs {port} to {port + 2}. Choose another --port."
-            ) from None
-
-
-def _properties(port: int, device: Device, names: list[str]) -> dict[str, object]:
+def _properties(settings: CommonSettings, names: list[str]) -> dict[str, object]:
+    """Management and gRPC have no key, so they stay on loopback whatever the host."""
+    host, port, device = settings.host, settings.port, settings.device
+    tls = {"certificate_file": settings.tls_cert, "private_key_file": settings.tls_key}
     with ExitStack() as held:  # gRPC cannot be turned off, so it gets two ports that are free
-        grpc = [held.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(2)]
-    body_bytes = min(Limits.from_environment().max_body_bytes, 2**31 - 1)
+        grpc = [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(2)]
+    body_bytes = min(settings.limits.max_body_bytes, 2**31 - 1)
     return {
-        "inference_address": f"http://{HOST}:{port}",
-        "management_address": f"http://{HOST}:{port + 1}",
-        "metrics_address": f"http://{HOST}:{port + 2}",
-        "grpc_inference_address": HOST,
-        "grpc_management_address": HOST,
+        "inference_address": f"http{'s' * bool(settings.tls_cert)}://{host}:{port}",
+        **{name: file.resolve() for name, file in tls.items() if file},
+        "management_address": f"http://{LOOPBACK}:{port + 1}",
+        "metrics_address": f"http://{host}:{port + 2}",
+        "grpc_inference_address": LOOPBACK,
+        "grpc_management_address": LOOPBACK,
         "grpc_inference_port": grpc[0],
         "grpc_management_port": grpc[1],
         "load_models": ",".join(f"{name}.mar" for name in names),
@@ -139,7 +135,7 @@ def _wait_until_ready(server: "subprocess.Popen[bytes]", management_port: int, b
 def _is_ready(management_port: int, name: str) -> bool:
     with (
         suppress(OSError, http.client.HTTPException),
-        closing(http.client.HTTPConnection(HOST, management_port, timeout=10)) as client,
+        closing(http.client.HTTPConnection(LOOPBACK, management_port, timeout=10)) as client,
     ):
         client.request("GET", f"/models/{name}")
         reply = client.getresponse()

@@ -18,6 +18,7 @@ from PIL import Image
 
 from convserve import samples
 from convserve.bundle.contract import ImageContract, SignalContract
+from convserve.bundle.store import Store
 from convserve.inputs.fitting import fit_request
 from convserve.inputs.payloads import Unpacker
 from convserve.inputs.raw import Reading
@@ -58,6 +59,12 @@ def assert_same(answer, expected):
         # Labels that tie for fifth place may swap.
         got, wanted = (ranking.get(label, min(ranking.values())) for ranking in (answer, expected))
         assert got == pytest.approx(wanted, abs=1e-4)
+
+
+def republish(store, name="motion"):
+    bundle = Store(store).open(name, "1")
+    files = {file: bundle.read(file) for file in bundle.manifest.files}
+    return Store(store).publish(name, bundle.manifest, files).bundle
 
 
 def require(program):

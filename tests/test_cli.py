@@ -43,6 +43,10 @@ def test_predict_goes_on_past_a_bad_file(cli, store, tmp_path):
         (["train", TRAIN, "--name", "m", "--size", "big"], "HEIGHTxWIDTH"),
         (["train", TRAIN, "--name", "m", "--epochs", 0], "epochs"),
         (["serve", "--host", "0.0.0.0"], "CONVSERVE_API_KEY"),
+        (["torchserve", "--host", "0.0.0.0"], "CONVSERVE_API_KEY"),
+        (["serve", "--tls-cert", SEVEN], "--tls-key"),
+        (["train", TRAIN, "--name", "m", "--optimizer", "SparseAdam"], "dense"),
+        (["train", TRAIN, "--name", "m", "--widths", "8,x"], "widths"),
     ],
 )
 def test_mistakes_get_a_message(cli, store, arguments, message):

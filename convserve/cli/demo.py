@@ -8,6 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from convserve import samples
+from convserve.auth import API_KEY, key_from
 from convserve.bundle.store import Store
 from convserve.server import supervisor
 from convserve.server.settings import Settings
@@ -17,15 +18,22 @@ DATA = {"digits": SAMPLES, "motion": SAMPLES / "BasicMotions_TRAIN.ts"}
 EXAMPLES = {"digits": SAMPLES / "seven.png", "motion": SAMPLES / "walking.json"}
 
 
-def demo(*, settings: Annotated[Settings | None, Parameter(name="*")] = None) -> None:
-    """Train the sample models that are missing, then serve."""
+def demo(*, serve: bool = True, settings: Annotated[Settings | None, Parameter(name="*")] = None) -> None:
+    """Train the sample models that are missing, then serve.
+
+    Args:
+        serve: With --no-serve, stop after training.
+    """
     settings = settings or Settings()
-    supervisor.check(settings)
+    if serve:
+        settings.check()
     if missing := [name for name in DATA if not Store(settings.store).versions(name)]:
         # In a process of its own, so that the server does not keep torch in memory.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             pool.submit(_train, missing, settings).result()
-    key = ' -H "Authorization: Bearer $CONVSERVE_API_KEY"' if settings.api_key else ""
+    if not serve:
+        return
+    key = ' -H "Authorization: Bearer $CONVSERVE_API_KEY"' if key_from(API_KEY) else ""
     lines = [
         f"  curl{key} {settings.url}/predictions/{name} -T {shlex.quote(str(file))}" for name, file in EXAMPLES.items()
     ]

@@ -41,6 +41,22 @@ def from_lists(nested: list[Any]) -> Array:
         raise InputError(f"The numbers do not make an array: {error}.") from None
 
 
+def from_tensor(data: list[Any] | Array, shape: Any, datatype: str) -> Array:
+    """An Open Inference Protocol tensor, whose data may be flat."""
+    array = from_lists(data) if isinstance(data, list) else data
+    try:
+        if not isinstance(shape, list):
+            raise TypeError
+        array = array.reshape(shape)
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{array.size:,} numbers do not fill the shape {shorten(shape)}.") from None
+    if datatype in ("UINT8", "UINT16") and array.dtype.kind == "f":  # pixels of these types scale by bit depth
+        if not ((array >= 0) & (array <= np.iinfo(datatype.lower()).max) & (array == np.rint(array))).all():
+            raise InputError(f"The data does not fit its datatype, {datatype}.")
+        return array.astype(datatype.lower())
+    return array
+
+
 def from_npy(content: bytes) -> Array:
     """The array shares the content's memory, so a header cannot claim more than was sent."""
     stream = io.BytesIO(content)

@@ -59,6 +59,12 @@ def samples_in(fitted: Fitted) -> list[Sample]:
     return [] if isinstance(fitted, InputError) else [fitted]
 
 
+def errors_in(fitted: Fitted) -> list[InputError]:
+    if isinstance(fitted, list):
+        return [error for item in fitted for error in errors_in(item)]
+    return [fitted] if isinstance(fitted, InputError) else []
+
+
 def count_samples(unpacked: Unpacked, contract: ImageContract | SignalContract) -> int:
     if isinstance(unpacked, list):
         return sum(count_samples(item, contract) for item in unpacked)

@@ -4,15 +4,21 @@ import codecs
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import orjson
 
 from convserve.errors import InputError
+from convserve.inputs.arrays import from_lists
+from convserve.inputs.raw import Array
 from convserve.limits import Limits
 
 STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.S)
+SLICE = 128 * 1024
+PLACE = "the large array"
+OPENING = re.compile(rb"[\[\s]+")
 NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
@@ -36,6 +42,69 @@ def parse_json(content: bytes, limits: Limits) -> Any:
         if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data" and error.lineno > 1:
             return _all_lines(content, limits)
         raise InputError(f"The JSON is not valid: {error}.") from None
+
+
+def parse_request_json(content: bytes, limits: Limits) -> Any:
+    """As `parse_json`, but a body that is mostly one large array of numbers has an ndarray in its place.
+
+    That array is parsed a slice at a time, which takes a fifth of the memory and lets other threads run.
+    Anything unusual about it is left to `parse_json`, so results and messages are the same.
+    """
+    if len(content) > 4 * SLICE:
+        middle = len(content) // 2
+        start = content.find(b"[", content.rfind(b'"', 0, middle) + 1, middle)
+        after = content.find(b'"', middle)
+        end = content.rfind(b"]", middle, len(content) if after < 0 else after) + 1
+        if start >= 0 and (brace := content.find(b"}", middle, end)) >= 0:
+            end = content.rfind(b"]", middle, brace) + 1
+        if (
+            start >= 0
+            and end - start > 0.9 * len(content)
+            and (array := _sliced(content, start, end, limits)) is not None
+        ):
+            with suppress(InputError):
+                envelope = parse_json(b'%s"%s"%s' % (content[:start], PLACE.encode(), content[end:]), limits)
+                if (placed := _with_array(envelope, array)) is not None:
+                    return placed
+    return parse_json(content, limits)
+
+
+def _sliced(content: bytes, start: int, end: int, limits: Limits) -> Array | None:
+    opening = OPENING.match(content, start, start + 1000)
+    inner = opening[0].count(b"[") - 1 if opening else 0
+    if inner > 4:
+        return None
+    boundary = re.compile(rb"\]\s*+" * inner + b",")  # between two items of the outermost list
+    parts, values, at = [], 0, start + 1
+    while at < end:
+        found = boundary.search(content, at + SLICE, end - 1)
+        stop = found.end() - 1 if found else end - 1
+        if stop - at > 16 * SLICE:
+            return None
+        try:
+            parts.append(from_lists(orjson.loads(b"[%s]" % content[at:stop])))
+        except (orjson.JSONDecodeError, InputError):
+            return None
+        values += parts[-1].size
+        limits.check("max_values", values, "values")
+        if parts[-1].shape[1:] != parts[0].shape[1:] or not parts[-1].size:
+            return None
+        at = stop + 1
+    return np.concatenate(parts)
+
+
+def _with_array(envelope: Any, array: Array) -> Any:
+    """None unless the array is the payload itself, and not a column of a table."""
+    if envelope == PLACE:
+        return array
+    if isinstance(envelope, dict) and "columns" not in envelope:
+        inputs = envelope.get("inputs")
+        holder = inputs[0] if isinstance(inputs, list) and inputs and isinstance(inputs[0], dict) else envelope
+        for key in ("data", "instances", "inputs"):
+            if holder.get(key) == PLACE:
+                holder[key] = array
+                return envelope
+    return None
 
 
 def json_lines(lines: Iterable[bytes], limits: Limits) -> Iterator[tuple[int, Any]]:

@@ -11,11 +11,11 @@ from PIL import Image
 from convserve.bundle.contract import ImageContract, SignalContract
 from convserve.errors import InputError
 from convserve.inputs import forms
-from convserve.inputs.arrays import RaggedError, from_lists, from_npy, has_batch_axis
+from convserve.inputs.arrays import RaggedError, from_lists, from_npy, from_tensor, has_batch_axis
 from convserve.inputs.fitting import count_samples
 from convserve.inputs.formats import IMAGES, REFUSED, sniff
 from convserve.inputs.images import check_image
-from convserve.inputs.json_text import parse_json
+from convserve.inputs.json_text import parse_request_json
 from convserve.inputs.raw import Array, Reading, Series, Unpacked, shorten
 from convserve.inputs.tables.cells import is_number
 from convserve.inputs.tables.delimited import read_delimited, text_lines
@@ -26,7 +26,6 @@ from convserve.inputs.tables.table import NoRowsError, Table
 
 BATCH_KEYS = ("instances", "inputs", "images")
 WRAPPER_KEYS = (*BATCH_KEYS, *forms.FIELDS, "b64")
-PIXEL_TYPES = {"UINT8": "uint8", "UINT16": "uint16"}
 ENCODING_DEPTH = 3  # a form holding JSON holding base64
 
 
@@ -76,7 +75,7 @@ class Unpacker:
         if depth > ENCODING_DEPTH:
             raise InputError("The payload is encoded in too many layers. Send the file itself.")
         if kind == "JSON":
-            return self._value(parse_json(content, self._limits), depth)
+            return self._value(parse_request_json(content, self._limits), depth)
         if kind in ("multipart", "form"):
             parts = forms.multipart(content, self._limits) if kind == "multipart" else forms.urlencoded(content)
             files = forms.payloads(parts)
@@ -126,8 +125,8 @@ class Unpacker:
                 raise self._unusable(f'the object {shorten(fields)}, with nothing under "data" or "instances"')
             return self._table(table_of_object(fields))
         value = fields[wrapper]
-        if "shape" in fields and isinstance(value, list) and fields.get("datatype") != "BYTES":
-            return self._array(_tensor(fields, value))
+        if "shape" in fields and isinstance(value, list | np.ndarray) and fields.get("datatype") != "BYTES":
+            return self._array(from_tensor(value, fields["shape"], str(fields.get("datatype"))))
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], dict) and "shape" in value[0]:
             return self._object(value[0], depth)  # the one input tensor of a V2 request
         unpacked = self._value(value, depth)
@@ -174,17 +173,3 @@ class Unpacker:
     def _unusable(self, what: str) -> InputError:
         files = "PNG, JPEG, BMP, GIF, WebP, TIFF" if isinstance(self._contract, ImageContract) else "CSV"
         return InputError(f"Got {what}. The model takes {self._contract.describe()}. Send {files}, JSON or .npy.")
-
-
-def _tensor(fields: dict[str, Any], data: list[Any]) -> Array:
-    """An Open Inference Protocol tensor, whose data may be flat."""
-    array = from_lists(data)
-    try:
-        array = array.reshape(fields["shape"])
-    except (TypeError, ValueError, OverflowError):
-        raise InputError(f"{array.size} numbers do not fill the shape {shorten(fields['shape'])}.") from None
-    if kind := PIXEL_TYPES.get(str(fields.get("datatype"))):
-        if not ((array >= 0) & (array <= np.iinfo(kind).max) & (array == np.rint(array))).all():
-            raise InputError(f"The data does not fit its datatype, {fields['datatype']}.")
-        return array.astype(kind)
-    return array

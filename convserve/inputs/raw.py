@@ -1,5 +1,6 @@
 """The shapes that input takes on its way to a tensor."""
 
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -103,5 +104,7 @@ class Reading:
 
 def shorten(value: object) -> str:
     """A user's value as it is quoted in a message."""
-    text = ascii(value) if not str(value).isprintable() else repr(value)
+    text = (
+        reprlib.repr(value) if isinstance(value, list | dict) else repr(value[:60] if isinstance(value, str) else value)
+    )
     return text if len(text) <= 40 else text[:37] + "..."

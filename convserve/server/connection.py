@@ -1,40 +1,52 @@
-"""HTTP/1.1 for one client: httptools parses, `App.handle` answers."""
+"""HTTP/1.1 for one client: httptools parses, `Api.handle` answers."""
 
 import asyncio
 from collections import deque
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import cast
 
 import httptools
 
-from convserve.errors import ConvserveError, InputError, LimitError
-from convserve.server.app import App
+from convserve.errors import ConvserveError, InputError, LimitError, UnavailableError
+from convserve.limits import MIB
+from convserve.server.api import Api
 from convserve.server.messages import Reply, Request
 
 MAX_HEAD_BYTES = 64 * 1024
 LINGER_SECONDS = 5
-STATUS_LINES = {
-    status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n".encode()
-    for status in HTTPStatus
-}
+SLOWEST_UPLOAD = 50_000  # bytes a second
+IDLE_TIMEOUTS = 2.5  # longer than a load balancer's usual 60 s, so that it is the one to close
+RECEIVING_BYTES = 256 * MIB
+SMALL_BODY = 64 * 1024
+STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+
+
+@dataclass
+class Clients:
+    open: set["Connection"] = field(default_factory=set)
+    receiving_bytes: int = 0  # of bodies that are still arriving
+    is_draining: bool = False
 
 
 class Connection(asyncio.Protocol):
     """Answers one request at a time, so pipelined replies keep their order and a client holds one queue slot."""
 
-    def __init__(self, app: App, connections: set["Connection"]) -> None:
-        self._app, self._connections = app, connections
+    def __init__(self, api: Api, clients: Clients) -> None:
+        self._api, self._clients = api, clients
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
-        self._backlog: deque[tuple[Request | Reply, bool]] = deque()  # with whether to keep the connection
+        self._backlog: deque[tuple[Request, bool]] = deque()  # with whether to keep the connection
         self._answering = self._dispatching = self._write_paused = self._read_paused = False
         self._closing = self._gone = self._discarding = self._receiving = False
         self._head_only = False
         self._keep_alive = True
         self._since = self._loop.time()
+        self._body_bytes = 0
         self._start_request()
 
     def _start_request(self) -> None:
+        self._clients.receiving_bytes -= self._body_bytes
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
@@ -45,16 +57,17 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._connections.add(self)
+        self._clients.open.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._gone = True
-        self._connections.discard(self)
+        self._clients.open.discard(self)
         self._backlog.clear()
-        self._body = []
+        self._start_request()
+        del self._parser  # it refers back to this connection
 
     def data_received(self, data: bytes) -> None:
-        if self._discarding:
+        if self._discarding or self._gone:
             return
         was_in_head = self._in_head and self._receiving
         try:
@@ -75,7 +88,7 @@ class Connection(asyncio.Protocol):
     def eof_received(self) -> bool:
         """A client may stop sending and still wait for its reply."""
         self._closing = True
-        return self._answering or bool(self._backlog)
+        return (self._answering or bool(self._backlog)) and self._transport.can_write_eof()
 
     def pause_writing(self) -> None:
         self._write_paused = True
@@ -98,15 +111,20 @@ class Connection(asyncio.Protocol):
         headers = self._headers
         self._in_head = False
         self._count_head(len(self._target) + sum(map(len, headers.values())) - self._head_bytes)
-        self._app.admit(self._target, headers, int(headers.get(b"content-length", 0)))
+        self._api.admit(self._target, headers, int(headers.get(b"content-length", 0)))
         if b"expect" in headers and not self._answering and not self._backlog:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, body: bytes) -> None:
         self._body.append(body)
         self._body_bytes += len(body)
-        if len(self._body) > 1:  # chunked bodies declare no length
-            self._app.admit(self._target, self._headers, self._body_bytes)
+        self._clients.receiving_bytes += len(body)
+        if len(self._body) > 1:
+            self._api.admit(self._target, self._headers, self._body_bytes)  # chunked bodies declare no length
+            if self._body_bytes > SMALL_BODY and self._clients.receiving_bytes - self._body_bytes > RECEIVING_BYTES:
+                raise UnavailableError("The server is receiving too many large bodies. Retry in a moment.")
+            if len(self._body) > 4096 and len(body) < 1024:  # a list of tiny pieces would outweigh them
+                self._body[-2:] = [b"".join(self._body[-2:])] if len(self._body[-2]) < 4096 else self._body[-2:]
 
     def on_message_complete(self) -> None:
         parser = self._parser
@@ -117,17 +135,16 @@ class Connection(asyncio.Protocol):
         self._receiving = False
         self._start_request()
 
-    # What the worker calls
+    # What the listener calls
 
     def expire(self, now: float) -> None:
-        allowed = LINGER_SECONDS if self._discarding else self._app.settings.timeout
-        if not self._answering and now - self._since > allowed:
+        timeout = self._api.settings.timeout
+        allowed = timeout + self._body_bytes / SLOWEST_UPLOAD if self._receiving else IDLE_TIMEOUTS * timeout
+        if not self._answering and now - self._since > (LINGER_SECONDS if self._discarding else allowed):
             self._transport.abort()
 
-    def drain(self) -> None:
-        """Close as soon as nothing that was accepted is unanswered."""
-        self._closing = True
-        if not (self._answering or self._backlog or self._receiving):
+    def close_if_idle(self, since: float) -> None:
+        if self._since < since and not (self._answering or self._backlog or self._receiving):
             self._transport.close()
 
     # Answering
@@ -154,8 +171,9 @@ class Connection(asyncio.Protocol):
 
     def _refuse(self, error: ConvserveError) -> None:
         self._discarding, self._receiving = True, False
-        self._body = []
-        self._backlog.append((Reply.of_error(error), False))
+        method = self._parser.get_method() if self._target else b""
+        self._backlog.append((Request(method, self._target, {}, b"", self._is_gone, error), False))
+        self._start_request()
 
     def _advance(self) -> None:
         if self._dispatching:  # an immediate reply comes back here; the loop below goes on by itself
@@ -164,26 +182,25 @@ class Connection(asyncio.Protocol):
         while self._backlog and not (self._answering or self._write_paused):
             entry, self._keep_alive = self._backlog.popleft()
             self._answering = True
-            if isinstance(entry, Reply):
-                self._respond(entry)
-            else:
-                self._head_only = entry.method == b"HEAD"
-                self._app.handle(entry, self._respond)
+            self._head_only = entry.method == b"HEAD"
+            self._api.handle(entry, self._send)
         self._dispatching = False
         if bool(self._backlog) != self._read_paused and not self._transport.is_closing():
             self._read_paused = not self._read_paused
             (self._transport.pause_reading if self._read_paused else self._transport.resume_reading)()
 
-    def _respond(self, reply: Reply) -> None:
+    def _send(self, reply: Reply, request_id: bytes) -> None:
         self._answering = False
         if self._transport.is_closing():
             return
         self._since = self._loop.time()
-        is_last = not self._keep_alive or (self._closing and not self._backlog)
+        is_last = not self._keep_alive or ((self._closing or self._clients.is_draining) and not self._backlog)
         self._transport.write(
-            b"%s%s%scontent-length: %d\r\n\r\n%s"
+            b"%scontent-type: %s\r\nx-request-id: %s\r\n%s%scontent-length: %d\r\n\r\n%s"
             % (
                 STATUS_LINES[reply.status],
+                reply.content_type,
+                request_id,
                 reply.headers,
                 b"connection: close\r\n" if is_last else b"",
                 len(reply.body),
@@ -194,7 +211,8 @@ class Connection(asyncio.Protocol):
             self._backlog.clear()
             if self._discarding and not self._closing:
                 # Closing on an unread upload would reset the connection before the client reads why.
-                self._transport.write_eof()
+                if self._transport.can_write_eof():
+                    self._transport.write_eof()
             else:
                 self._transport.close()
         if self._backlog or self._read_paused:

@@ -1,73 +1,79 @@
 """The models that one worker has loaded. The event loop only looks them up; threads load them."""
 
-import logging
 import threading
 
-from convserve.bundle.store import Store
+from convserve.bundle.manifest import Bundle
 from convserve.errors import BundleError, ConvserveError
 from convserve.predictor import Predictor
+from convserve.server.logs import log
+from convserve.server.registry import Registry
 from convserve.server.settings import Settings
 
-OTHER_VERSIONS = 16  # how many versions that are no default stay loaded
-log = logging.getLogger("convserve")
+OTHER_VERSIONS = 8  # how many versions that are no default stay loaded
 
 
 class Model:
     def __init__(self, predictor: Predictor) -> None:
-        self.predictor = predictor
+        self.predictor, self.bundle = predictor, predictor.bundle
+        self.reference = str(predictor.bundle)
         self.batch_seconds = predictor.warm_up()
         self.headers = f"x-model-version: {predictor.bundle.version}\r\n".encode()
 
 
 class Models:
-    def __init__(self, settings: Settings, threads: int) -> None:
-        self._settings, self._threads = settings, threads
-        self._store = Store(settings.store)
+    def __init__(self, settings: Settings, threads: int, registry: Registry) -> None:
+        self._settings, self._threads, self.registry = settings, threads, registry
         self._lock = threading.Lock()
-        self._reported: dict[str, str] = {}
         self.defaults: dict[str, Model] = {}
         self._others: dict[tuple[str, str], Model] = {}
+        self.problems: dict[str, str] = {}
 
     def loaded(self, name: str, version: str | None) -> Model | None:
         default = self.defaults.get(name)
-        if version is None or (default and default.predictor.bundle.version == version):
+        if version is None or (default and default.bundle.version == version):
             return default
         return self._others.get((name, version))
 
     def load(self, name: str, version: str | None) -> Model:
+        bundle = self.registry.open(name, version)
         with self._lock:
-            if model := self.loaded(name, version):
-                return model
-            if version is None:
-                return self._follow_default(name)
-            self._others[name, version] = model = self._open(name, version)
-            if len(self._others) > OTHER_VERSIONS:
-                del self._others[next(iter(self._others))]
-            return model
+            return self._follow_default(name) if version is None else self._load(bundle)
 
-    def refresh(self) -> None:
-        """Follow the store. A default that cannot be loaded is reported once, and the old one serves on."""
-        for name in self._store.names():
-            try:
-                with self._lock:
+    def refresh(self, registry: Registry) -> None:
+        """Follow the store. While a new default cannot be loaded, the old one serves on."""
+        with self._lock:
+            self.registry, problems = registry, {}
+            self._others = {key: model for key, model in self._others.items() if key not in registry.unregistered}
+            self.defaults = {
+                name: model
+                for name, model in self.defaults.items()
+                if (name, model.bundle.version) not in registry.unregistered
+            }
+            for name in registry.names():
+                try:
                     self._follow_default(name)
-                self._reported.pop(name, None)
-            except ConvserveError as error:
-                if self._reported.get(name) != str(error):
-                    log.error("%s", error)
-                self._reported[name] = str(error)
+                except ConvserveError as error:
+                    problems[name] = str(error)
+            self.problems = problems
 
     def _follow_default(self, name: str) -> Model:
-        bundle, current = self._store.open(name), self.defaults.get(name)
-        if current is None or current.predictor.bundle != bundle:
-            self.defaults[name] = current = self._open(name, bundle.version)
-            log.info("Loaded %s with %s", bundle, current.predictor.engine.description)
-        return current
+        bundle, old = self.registry.open(name), self.defaults.get(name)
+        if old and old.bundle == bundle:
+            return old
+        new = self._load(bundle)
+        self.defaults = self.defaults | {name: new}  # replaced, not changed, since the loop may be reading it
+        self._others.pop((name, bundle.version), None)
+        if old:
+            self._keep(old)  # for a quick rollback
+        log("serving", model=new.reference, engine=new.predictor.engine.description)
+        return new
 
-    def _open(self, name: str, version: str) -> Model:
-        settings, bundle = self._settings, self._store.open(name, version)
+    def _load(self, bundle: Bundle) -> Model:
+        model, settings = self.loaded(bundle.name, bundle.version), self._settings
+        if model and model.bundle == bundle:
+            return model
         try:
-            return Model(
+            model = Model(
                 Predictor(
                     bundle,
                     device=settings.device,
@@ -80,3 +86,10 @@ class Models:
             raise
         except Exception as error:  # each engine has its own error types
             raise BundleError(f"Cannot load {bundle}: {error}") from error
+        self._keep(model)
+        return model
+
+    def _keep(self, model: Model) -> None:
+        self._others[model.bundle.name, model.bundle.version] = model
+        if len(self._others) > OTHER_VERSIONS:
+            del self._others[next(iter(self._others))]

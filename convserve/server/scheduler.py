@@ -5,18 +5,20 @@ a busy server batches by itself.
 """
 
 import asyncio
-import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from time import perf_counter
 from typing import NamedTuple, TypeVar
 
-from convserve.errors import ConvserveError, UnavailableError
+from convserve.errors import UnavailableError
 from convserve.inputs.fitting import samples_in, working_bytes
-from convserve.inputs.raw import Fitted, Unpacked
+from convserve.inputs.raw import Fitted, Sample, Unpacked
 from convserve.limits import MIB, MemoryBudget
 from convserve.predictor import MAX_BATCH
-from convserve.server.messages import Reply, Request, Respond
+from convserve.server.api import Exchange, failure
+from convserve.server.dialects import TorchServe
+from convserve.server.messages import Reply
 from convserve.server.models import Model
 
 INLINE_BODY = 64 * 1024
@@ -27,22 +29,20 @@ PARSED_PER_BYTE = 10  # memory that a byte of JSON or CSV takes once parsed
 QUEUED_BODY_BYTES = 256 * MIB
 
 T = TypeVar("T")
-log = logging.getLogger("convserve")
 
 
 class Job(NamedTuple):
+    exchange: Exchange
+    dialect: TorchServe
     fitted: Fitted
-    request: Request
-    respond: Respond
+    samples: list[Sample]
 
 
-def failure(error: BaseException) -> Reply:
-    if isinstance(error, MemoryError):
-        error = UnavailableError("The server is out of memory. Retry, or send less at a time.")
-    elif not isinstance(error, ConvserveError):
-        log.error("A request failed", exc_info=error)
-        error = ConvserveError("The server failed on this request. Its log has the cause.")
-    return Reply.of_error(error)
+class Outcome(NamedTuple):
+    exchanges: list[Exchange]
+    replies: list[Reply]
+    labels: list[str]  # the best of each sample
+    started: float
 
 
 class Scheduler:
@@ -53,94 +53,114 @@ class Scheduler:
         self._max_queue = max_queue
         self._waiting: dict[Model, list[Job]] = {}
         self._busy: set[Model] = set()  # slow models with a batch in a thread
-        self._queued = self._queued_bytes = 0
+        self.queued = self._queued_bytes = 0
 
-    def predict(self, model: Model, request: Request, respond: Respond) -> None:
-        predictor = model.predictor
-        self._check_room(request)
+    def predict(self, model: Model, dialect: TorchServe, exchange: Exchange) -> None:
+        predictor, request = model.predictor, exchange.request
+        self._check_room(0)
         if len(request.body) > INLINE_BODY:
-            return self.in_thread(request, partial(self._unpack_and_answer, model, request.body), respond, respond)
-        unpacked = predictor.unpack(request.body)
+            return self.in_thread(exchange, partial(self._unpack_and_run, model, dialect, exchange), _deliver)
+        unpacked = dialect.unpack(predictor, request)
         estimate = working_bytes(unpacked, predictor.contract)
-        if estimate > INLINE_WORKING_BYTES:
-            return self.in_thread(request, partial(self._answer_alone, model, unpacked, estimate), respond, respond)
-        fitted = predictor.fit(unpacked)
-        job = Job(fitted, request, respond)
-        if isinstance(fitted, list) and len(samples_in(fitted)) > MAX_BATCH:
-            return self.in_thread(request, lambda: _answer(model, [job])[0], respond, respond)
+        if estimate > INLINE_WORKING_BYTES or (isinstance(unpacked, list) and len(unpacked) > MAX_BATCH):
+            return self.in_thread(exchange, partial(self._fit_and_run, model, dialect, exchange, unpacked), _deliver)
+        fitted = dialect.fit(predictor, unpacked)
+        job = Job(exchange, dialect, fitted, samples_in(fitted))
+        if len(job.samples) > MAX_BATCH:
+            return self.in_thread(exchange, partial(_run, model, [job]), _deliver)
         if model not in self._waiting:
             self._waiting[model] = []
             self._loop.call_soon(self._flush, model)
         self._waiting[model].append(job)
-        self._queued += 1
+        self.queued += 1
         return None
 
-    def in_thread(self, request: Request, work: Callable[[], T], then: Callable[[T], None], respond: Respond) -> None:
+    def in_thread(self, exchange: Exchange, work: Callable[[], T], then: Callable[[T], None]) -> None:
         """Run `work` off the loop and `then` on it. If either fails, the request gets the error."""
-        self._check_room(request)
-        self._queued += 1
-        self._queued_bytes += len(request.body)
+        size = len(exchange.request.body)
+        self._check_room(size)
+        self.queued += 1
+        self._queued_bytes += size
 
-        def unless_abandoned() -> T:
-            if request.is_abandoned():
-                raise UnavailableError("The client has gone.")
-            return work()
-
-        def finish(future: asyncio.Future[T]) -> None:
-            self._queued -= 1
-            self._queued_bytes -= len(request.body)
+        def attempt() -> Callable[[], None]:
             try:
-                then(future.result())
+                if exchange.request.is_abandoned():
+                    raise UnavailableError("The client has gone.")
+                return partial(then, work())
+            except Exception as error:  # let go here, or its frames would hold the body until a collection
+                return partial(exchange.respond, failure(error))
+
+        def finish(future: asyncio.Future[Callable[[], None]]) -> None:
+            self.queued -= 1
+            self._queued_bytes -= size
+            try:
+                future.result()()
             except Exception as error:
-                respond(failure(error))
-                error.__traceback__ = None  # its frames hold the body until a garbage collection
+                exchange.respond(failure(error))
 
-        self._loop.run_in_executor(self._pool, unless_abandoned).add_done_callback(finish)
+        self._loop.run_in_executor(self._pool, attempt).add_done_callback(finish)
 
-    def _check_room(self, request: Request) -> None:
-        too_much = self._queued_bytes and self._queued_bytes + len(request.body) > QUEUED_BODY_BYTES
-        if self._queued >= self._max_queue or (too_much and len(request.body) > INLINE_BODY):
+    def _check_room(self, body_bytes: int) -> None:
+        too_heavy = body_bytes > INLINE_BODY and 0 < self._queued_bytes > QUEUED_BODY_BYTES - body_bytes
+        if self.queued >= self._max_queue or too_heavy:
             raise UnavailableError("The server is overloaded: its queue is full. Retry in a moment.")
 
     def _flush(self, model: Model) -> None:
         if model in self._busy or model not in self._waiting:
             return
         jobs = self._waiting.pop(model)
-        wanted = [job for job in jobs if not job.request.is_abandoned()]
-        self._queued -= len(jobs) - len(wanted)
-        if model.batch_seconds <= INLINE_BATCH_SECONDS:
-            for start in range(0, len(wanted), MAX_BATCH):
-                batch = wanted[start : start + MAX_BATCH]
-                self._deliver(batch, _answer(model, batch))
-        elif wanted:
+        wanted = [job for job in jobs if not job.exchange.request.is_abandoned()]
+        batch, later = wanted[:MAX_BATCH], wanted[MAX_BATCH:]
+        self.queued -= len(jobs) - len(wanted)
+        if later:
+            self._waiting[model] = later
+        if batch and model.batch_seconds > INLINE_BATCH_SECONDS:
             self._busy.add(model)
-            future = self._loop.run_in_executor(self._pool, _answer, model, wanted)
-            future.add_done_callback(partial(self._finish_slow_batch, model, wanted))
+            # Not the pool of large requests, or those would hold up this model's small ones.
+            future = self._loop.run_in_executor(None, _run, model, batch)
+            future.add_done_callback(lambda done: self._finish(model, done.result()))
+        elif batch:
+            self._finish(model, _run(model, batch))
 
-    def _finish_slow_batch(self, model: Model, jobs: list[Job], future: asyncio.Future[list[Reply]]) -> None:
-        self._busy.remove(model)
-        self._deliver(jobs, future.result())
-        self._flush(model)
+    def _finish(self, model: Model, outcome: Outcome) -> None:
+        self._busy.discard(model)
+        self.queued -= len(outcome.exchanges)
+        _deliver(outcome)
+        if model in self._waiting:
+            self._loop.call_soon(self._flush, model)  # after the loop has had a turn, for probes and other models
 
-    def _deliver(self, jobs: list[Job], replies: list[Reply]) -> None:
-        self._queued -= len(jobs)
-        for job, reply in zip(jobs, replies, strict=True):
-            job.respond(reply)
+    def _unpack_and_run(self, model: Model, dialect: TorchServe, exchange: Exchange) -> Outcome:
+        with self._budget.hold(PARSED_PER_BYTE * len(exchange.request.body)):
+            unpacked = dialect.unpack(model.predictor, exchange.request)
+        return self._fit_and_run(model, dialect, exchange, unpacked)
 
-    def _unpack_and_answer(self, model: Model, body: bytes) -> Reply:
-        with self._budget.hold(PARSED_PER_BYTE * len(body)):
-            unpacked = model.predictor.unpack(body)
-        return self._answer_alone(model, unpacked, working_bytes(unpacked, model.predictor.contract))
-
-    def _answer_alone(self, model: Model, unpacked: Unpacked, estimate: int) -> Reply:
-        predictor = model.predictor
-        with self._budget.hold(estimate):
-            return Reply.of_json(predictor.answer([predictor.fit(unpacked)])[0], headers=model.headers)
+    def _fit_and_run(self, model: Model, dialect: TorchServe, exchange: Exchange, unpacked: Unpacked) -> Outcome:
+        with self._budget.hold(working_bytes(unpacked, model.predictor.contract)):
+            fitted = dialect.fit(model.predictor, unpacked)
+            return _run(model, [Job(exchange, dialect, fitted, samples_in(fitted))])
 
 
-def _answer(model: Model, jobs: list[Job]) -> list[Reply]:
+def _run(model: Model, jobs: list[Job]) -> Outcome:
+    exchanges, started = [job.exchange for job in jobs], perf_counter()
     try:
-        answers = model.predictor.answer([job.fitted for job in jobs])
-        return [Reply.of_json(answer, 200, model.headers) for answer in answers]
+        probabilities = model.predictor.probabilities([sample for job in jobs for sample in job.samples])
+        rankings = model.predictor.rank(probabilities)
+        replies, start = [], 0
+        for _, dialect, fitted, samples in jobs:
+            end = start + len(samples)
+            replies.append(dialect.reply(model, fitted, rankings[start:end], probabilities[start:end]))
+            start = end
     except Exception as error:
-        return [failure(error)] * len(jobs)
+        return Outcome(exchanges, [failure(error)] * len(jobs), [], started)
+    return Outcome(exchanges, replies, [next(iter(ranking)) for ranking in rankings], started)
+
+
+def _deliver(outcome: Outcome) -> None:
+    for exchange, reply in zip(outcome.exchanges, outcome.replies, strict=True):
+        exchange.respond(reply)
+        if counted := exchange.model_metrics:
+            counted.queue_seconds += outcome.started - exchange.started
+    if counted:
+        counted.labels.update(outcome.labels)
+        for start in range(0, len(outcome.labels), MAX_BATCH):
+            counted.batch_size.observe(min(MAX_BATCH, len(outcome.labels) - start))

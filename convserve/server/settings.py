@@ -1,42 +1,82 @@
-"""The server's settings. A flag beats its environment variable, which beats the default."""
+"""The servers' settings. A flag beats its environment variable, which beats the default."""
 
-import os
+import socket
+import ssl
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from convserve.auth import check_exposure
 from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, StoreFlag
+from convserve.errors import ConvserveError
 from convserve.limits import Limits
 
 POSITIVE = validators.Number(gt=0)
-Port = Annotated[int, Parameter(env_var="CONVSERVE_PORT", validator=validators.Number(gte=1, lte=65533))]
 
 
 @dataclass(frozen=True)
-class Settings:
+class CommonSettings:
+    """What the built-in server and TorchServe share."""
+
     host: Annotated[str, Parameter(env_var="CONVSERVE_HOST")] = "127.0.0.1"
     """Any address but loopback needs CONVSERVE_API_KEY or --no-auth."""
-    port: Port = 8080
-    """The port for predictions."""
+    port: Annotated[int, Parameter(env_var="CONVSERVE_PORT", validator=validators.Number(gte=1, lte=65533))] = 8080
+    """Predictions listen here, management on the next port and metrics on the one after."""
     workers: Annotated[int | None, Parameter(env_var="CONVSERVE_WORKERS", validator=POSITIVE)] = None
-    """Processes. Default: one per core of the CPU quota, up to 16; one on a GPU."""
+    """Processes. Default: follows the CPU quota."""
     no_auth: Annotated[bool, Parameter(env_var="CONVSERVE_NO_AUTH", negative=())] = False
     """Allow a public address with no API key."""
-    max_queue: Annotated[int, Parameter(env_var="CONVSERVE_MAX_QUEUE", validator=POSITIVE)] = 1024
-    """Requests that may wait in one worker. Further ones get 503."""
-    timeout: Annotated[float, Parameter(env_var="CONVSERVE_TIMEOUT", validator=POSITIVE)] = 75
-    """Seconds that a client may stay idle, or take to send a request."""
+    tls_cert: Annotated[Path | None, Parameter(env_var="CONVSERVE_TLS_CERT")] = None
+    """A PEM certificate chain, to serve HTTPS."""
+    tls_key: Annotated[Path | None, Parameter(env_var="CONVSERVE_TLS_KEY")] = None
+    """The certificate's PEM private key."""
     store: StoreFlag = DEFAULT_STORE
     device: DeviceFlag = "auto"
     format: FormatFlag = "auto"
-    # Not a flag, since any user of the machine can read a command line.
-    api_key: Annotated[str, Parameter(parse=False)] = field(
-        default_factory=lambda: os.environ.get("CONVSERVE_API_KEY", ""), repr=False
-    )
     limits: Annotated[Limits, Parameter(parse=False)] = field(default_factory=Limits.from_environment)
 
     @property
     def url(self) -> str:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        return f"http{'s' * bool(self.tls_cert)}://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    def check(self) -> None:
+        """Refuse an unsafe address, a bad certificate or a port that is taken."""
+        check_exposure(self.host, self.no_auth)
+        self.tls()
+        for offset in range(3):
+            self.listen(offset).close()
+
+    def tls(self) -> ssl.SSLContext | None:
+        if not (self.tls_cert or self.tls_key):
+            return None
+        if not (self.tls_cert and self.tls_key):
+            raise ConvserveError("HTTPS needs both --tls-cert and --tls-key.")
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            context.load_cert_chain(self.tls_cert, self.tls_key, password="")
+        except OSError as error:
+            raise ConvserveError(f"Cannot use {self.tls_cert} with {self.tls_key}: {error}") from None
+        return context
+
+    def listen(self, offset: int = 0, *, shared: bool = False) -> socket.socket:
+        family, _, _, _, address = socket.getaddrinfo(self.host, self.port + offset, type=socket.SOCK_STREAM)[0]
+        try:
+            return socket.create_server(address[:2], family=family, backlog=2048, reuse_port=shared)
+        except OSError as error:
+            raise ConvserveError(
+                f"Cannot listen on {self.host}:{self.port + offset} ({str(error.strerror).partition(' (')[0]}). "
+                f"The server needs ports {self.port} to {self.port + 2}. Choose another --port."
+            ) from None
+
+
+@dataclass(frozen=True)
+class Settings(CommonSettings):
+    max_queue: Annotated[int, Parameter(env_var="CONVSERVE_MAX_QUEUE", validator=POSITIVE)] = 1024
+    """Requests that may wait in one worker. Further ones get 503."""
+    timeout: Annotated[float, Parameter(env_var="CONVSERVE_TIMEOUT", validator=POSITIVE)] = 30
+    """Seconds that a client may take to send a request, plus one for every 50 kB that it has sent."""
+    access_log: Annotated[bool, Parameter(env_var="CONVSERVE_ACCESS_LOG")] = True
+    """Log every request. Otherwise only failures are logged."""

@@ -1,96 +1,69 @@
-"""The parent process: it owns the sockets, starts the workers and replaces any that dies."""
+"""The parent process: it starts the workers, has them follow the store, and serves management and metrics."""
 
-import ipaddress
-import multiprocessing
+import asyncio
 import os
 import signal
-import socket
-import sys
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
 
-from convserve.bundle.store import Store
+import uvloop
+
 from convserve.cpus import cpu_budget
 from convserve.engines import resolve_device
 from convserve.errors import ConvserveError
+from convserve.server import logs
+from convserve.server.listener import Listener
+from convserve.server.management import ManagementApi, MetricsApi
+from convserve.server.metrics import Metrics
+from convserve.server.pool import Order, Pool
 from convserve.server.settings import Settings
 
 MOST_WORKERS = 16
-
-
-def check(settings: Settings) -> None:
-    """Refuse an unsafe address or a port that is taken."""
-    try:
-        family, _, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
-        if not (ipaddress.ip_address(address[0]).is_loopback or settings.api_key or settings.no_auth):
-            raise ConvserveError(
-                f"{settings.host} is open to other machines. Set CONVSERVE_API_KEY, or pass --no-auth."
-            )
-        # Without SO_REUSEPORT, or we would silently share the port with another convserve.
-        socket.create_server(address[:2], family=family).close()
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise ConvserveError(
-            f"Cannot listen on {settings.host}:{settings.port}: {reason}. Choose another --port or --host."
-        ) from None
+POLL_SECONDS = 1
 
 
 def run(settings: Settings, greeting: str = "") -> None:
-    check(settings)
+    settings.check()
     cpus = cpu_budget()
-    count = settings.workers or (1 if resolve_device(settings.device) == "cuda" else min(cpus, MOST_WORKERS))
-    threads = max(1, min(cpus // count, 4))
+    size = settings.workers or (1 if resolve_device(settings.device) == "cuda" else min(cpus, MOST_WORKERS))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    family, _, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[0]
-    # A socket each, so that the kernel spreads connections evenly. They outlive a worker that dies.
-    listeners = [socket.create_server(address[:2], family=family, backlog=2048, reuse_port=True) for _ in range(count)]
-    context = multiprocessing.get_context("spawn")
-    workers: dict[int, BaseProcess] = {}
-
-    def start(index: int) -> Connection:
-        receiver, sender = context.Pipe(duplex=False)
-        workers[index] = context.Process(target=_work, args=(settings, listeners[index], threads, sender, index == 0))
-        workers[index].start()
-        sender.close()
-        return receiver
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logs.start_writer()
     try:
-        served = [_await_ready(pipe) for pipe in [start(index) for index in range(count)]][0]  # noqa: RUF015
-        if not served and Store(settings.store).names():
-            raise ConvserveError(f"No model in {settings.store} can be served, for the reasons above.")
-        models = ", ".join(served) or f"no models yet (watching {settings.store})"
-        print(f"Serving {models} at {settings.url} with {count} worker{'s' * (count > 1)}. Ctrl-C stops.")
-        print(greeting, end="\n" * bool(greeting), flush=True)
-        while True:
-            wait([worker.sentinel for worker in workers.values()])
-            for index, worker in list(workers.items()):
-                if not worker.is_alive():
-                    print(
-                        f"Worker {worker.pid} ended with code {worker.exitcode}; starting another.",
-                        file=sys.stderr,
-                    )
-                    _await_ready(start(index))
-    except KeyboardInterrupt:
-        pass
+        uvloop.run(_supervise(settings, Pool(settings, size, max(1, min(cpus // size, 4))), greeting))
     finally:
-        for listener in listeners:
-            listener.close()
-        for worker in workers.values():
-            worker.terminate()
-        for worker in workers.values():
-            worker.join()
+        logs.flush()
 
 
-def _work(settings: Settings, listener: socket.socket, threads: int, ready: Connection, is_first: bool) -> None:
-    from convserve.server.worker import work  # only the children pay for ONNX Runtime
+async def _supervise(settings: Settings, pool: Pool, greeting: str) -> None:
+    stop, metrics = asyncio.Event(), Metrics()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    listeners = [Listener(ManagementApi(settings, metrics, pool)), Listener(MetricsApi(settings, metrics, pool))]
+    try:
+        for offset, listener in enumerate(listeners, 1):
+            await listener.start(settings.listen(offset))
+        await pool.resize(pool.usual_size)
+        status = (await pool.statuses())[0]
+        if status.problems and not status.served and settings.device == "cuda":
+            raise ConvserveError(next(iter(status.problems.values())))
+        models = ", ".join(sorted(status.served)) or f"no models yet (watching {settings.store})"
+        workers = f"{pool.usual_size} worker{'s' * (pool.usual_size > 1)}"
+        print(f"Serving {models} at {settings.url} with {workers}. Try it at {settings.url}/docs. Ctrl-C stops.")
+        print(greeting, end="\n" * bool(greeting), flush=True)
+        follower = asyncio.create_task(_follow_store(pool))
+        await stop.wait()
+        follower.cancel()
+    finally:
+        await pool.stop()
+    await asyncio.gather(*(listener.drain() for listener in listeners))
 
-    work(settings, listener, threads, ready, is_first)
 
-
-def _await_ready(pipe: Connection) -> list[str]:
-    with pipe:
-        try:
-            return list(pipe.recv())
-        except EOFError:
-            raise ConvserveError("A worker failed to start, for the reason above.") from None
+async def _follow_store(pool: Pool) -> None:
+    reported: set[str] = set()
+    while True:
+        statuses = await pool.tell(Order(pool.registry))
+        problems = {
+            problem for status in statuses for problem in [*status.problems.values(), status.failure] if problem
+        }
+        for problem in problems - reported:
+            logs.log("cannot load", "error", reason=problem)
+        reported = problems
+        await asyncio.sleep(POLL_SECONDS)

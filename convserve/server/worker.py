@@ -1,68 +1,66 @@
-"""One serving process: load the models, accept connections, follow the store, drain on SIGTERM."""
+"""One serving process: load the models, accept connections, obey the supervisor, drain on SIGTERM."""
 
 import asyncio
 import gc
-import logging
-import multiprocessing
 import signal
 import socket
+import sys
+import threading
+from contextlib import suppress
 from multiprocessing.connection import Connection as Pipe
 
 import uvloop
 
-from convserve.server.app import App
-from convserve.server.connection import Connection
+from convserve.errors import ConvserveError
+from convserve.server import logs
+from convserve.server.inference import InferenceApi
+from convserve.server.listener import Listener
 from convserve.server.models import Models
+from convserve.server.pool import Order, Status
+from convserve.server.registry import Registry
 from convserve.server.settings import Settings
 
-POLL_SECONDS = 1
-DRAIN_SECONDS = 25
-log = logging.getLogger("convserve")
 
-
-def work(settings: Settings, listener: socket.socket, threads: int, ready: Pipe, is_first: bool) -> None:
+def work(settings: Settings, listening: socket.socket, threads: int, registry: Registry, pipe: Pipe) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor turns Ctrl-C into SIGTERM
-    logging.basicConfig(level=logging.INFO if is_first else logging.WARNING, format="%(message)s")
-    models = Models(settings, threads)
-    models.refresh()
+    sys.setswitchinterval(0.0005)  # how long the loop may wait for a thread with a large request
+    logs.start_writer()
+    models = Models(settings, threads, registry)
+    models.refresh(registry)
     gc.freeze()  # start-up objects never die, so collections need not visit them
-    uvloop.run(_serve(settings, listener, models, ready))
+    uvloop.run(_serve(settings, listening, models, pipe))
+    logs.flush()
 
 
-async def _serve(settings: Settings, listener: socket.socket, models: Models, ready: Pipe) -> None:
-    loop = asyncio.get_running_loop()
-    app = App(settings, models)
-    connections: set[Connection] = set()
-    stop = asyncio.Event()
+async def _serve(settings: Settings, listening: socket.socket, models: Models, pipe: Pipe) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
     loop.add_signal_handler(signal.SIGTERM, stop.set)
-    if parent := multiprocessing.parent_process():
-        loop.add_reader(parent.sentinel, stop.set)  # never outlive the supervisor
-    server = await loop.create_server(lambda: Connection(app, connections), sock=listener, backlog=2048)
-    chores = [asyncio.create_task(_follow_store(models)), asyncio.create_task(_expire_clients(connections))]
-    ready.send(sorted(models.defaults))
+    api = InferenceApi(settings, models)
+    listener = Listener(api)
+    await listener.start(listening)
+
+    def obey_until_orphaned() -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                pipe.send(_obey(pipe.recv(), models, api))
+        with suppress(RuntimeError):  # the loop has closed already
+            loop.call_soon_threadsafe(stop.set)
+
+    threading.Thread(target=obey_until_orphaned, daemon=True).start()
     await stop.wait()
-
-    server.close()
-    chores[0].cancel()
-    deadline = loop.time() + DRAIN_SECONDS
-    while connections and loop.time() < deadline:
-        await asyncio.sleep(0.05)  # lets requests that are already on the wire arrive
-        for connection in list(connections):
-            connection.drain()
+    api.is_draining = True
+    await listener.drain()
 
 
-async def _follow_store(models: Models) -> None:
-    while True:
-        await asyncio.sleep(POLL_SECONDS)
-        try:
-            await asyncio.to_thread(models.refresh)
-        except OSError as error:
-            log.error("Cannot read the store: %s", error)
-
-
-async def _expire_clients(connections: set[Connection]) -> None:
-    while True:
-        await asyncio.sleep(POLL_SECONDS)
-        now = asyncio.get_running_loop().time()
-        for connection in list(connections):
-            connection.expire(now)
+def _obey(order: Order, models: Models, api: InferenceApi) -> Status:
+    failure = None
+    try:
+        if order.registry:
+            models.refresh(order.registry)
+        if order.load:
+            models.load(*order.load)
+    except (ConvserveError, OSError) as error:
+        failure = str(error)
+    served = {name: model.bundle.version for name, model in models.defaults.items()}
+    devices = {name: model.predictor.engine.description for name, model in models.defaults.items()}
+    return Status(served, devices, models.problems, failure, api.metrics.snapshot(), api.scheduler.queued)

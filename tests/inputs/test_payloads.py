@@ -14,6 +14,7 @@ from urllib3 import encode_multipart_formdata
 from convserve.bundle.contract import Columns, SignalContract, VariableLength, Windows
 from convserve.errors import InputError, LimitError
 from convserve.inputs.fitting import samples_in
+from convserve.inputs.json_text import parse_request_json
 from convserve.limits import Limits
 
 NAMED = SignalContract(shape=(3, 8), columns=Columns(rows="steps", features=("x", "y", "z"), time="t"))
@@ -253,3 +254,16 @@ def test_fuzzed_bodies(payload, edits, contract):
 @given(JSON, CONTRACTS)
 def test_fuzzed_json(value, contract):
     assert_tensor_or_refusal(dumps(value), contract)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_large_json_is_read_in_slices_to_the_same_result(indent):
+    x = np.random.default_rng(0).normal(size=(2000, 3, 8))
+    flat = {"inputs": [{"name": "x", "shape": x.shape, "datatype": "FP32", "data": x.ravel().tolist()}], "id": "a"}
+    for value in (x.tolist(), {"id": [1], "instances": x.tolist(), "z": "]"}, flat):
+        body = json.dumps(value, indent=indent).encode()
+        assert "array(" in repr(parse_request_json(body, Limits()))
+        np.testing.assert_array_equal(tensor(body, SIGNAL), np.float32(x))
+    x[1500, 1, 2] = np.nan
+    with pytest.raises(InputError, match=r"Sample 1500.*step 2 of channel 1"):
+        tensor(dumps(x), SIGNAL)

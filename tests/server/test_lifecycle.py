@@ -1,20 +1,17 @@
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
+import pytest
 import requests
+import trustme
+from cryptography.hazmat.primitives import serialization
 from PIL import Image
-from support import SEVEN, WALKING, encoded, eventually, running
+from support import SEVEN, WALKING, encoded, eventually, republish, require, running
 
 from convserve.bundle.store import Store
-
-
-def republish(store, name="motion"):
-    bundle = Store(store).open(name, "1")
-    return (
-        Store(store).publish(name, bundle.manifest, {file: bundle.read(file) for file in bundle.manifest.files}).bundle
-    )
 
 
 def workers(server):
@@ -76,3 +73,42 @@ def test_overload_gets_503_with_retry_after(store):
 
 def test_a_port_in_use_is_not_shared(server, cli):
     assert "Choose another --port" in cli("serve", "--port", server.port)[2]
+
+
+def test_an_empty_store_is_alive_but_not_ready(store, tmp_path):
+    with running("serve", "--store", tmp_path, "--workers", 1) as server:
+        assert [requests.get(f"{server.url}/v2/health/{probe}").status_code for probe in ("live", "ready")] == [
+            200,
+            503,
+        ]
+        shutil.copytree(store / "motion", tmp_path / "motion")
+        eventually(lambda: requests.get(f"{server.url}/v2/health/ready").ok)
+
+
+def test_workers_do_not_outlive_the_supervisor(store):
+    with running("serve", "--store", store, "--workers", 1) as server:
+        (worker,) = workers(server)
+        server.process.kill()
+        eventually(lambda: not is_alive(worker))
+
+
+@pytest.mark.parametrize("command", ["serve", "torchserve"])
+def test_tls_and_the_api_key(store, tmp_path, command):
+    if command == "torchserve":
+        require("java")
+    authority = trustme.CA(key_type=trustme.KeyType.RSA)
+    certificate = authority.issue_cert("127.0.0.1", key_type=trustme.KeyType.RSA)
+    certificate.cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    key = serialization.load_pem_private_key(certificate.private_key_pem.bytes(), None)
+    pkcs8 = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    (tmp_path / "key.pem").write_bytes(pkcs8)
+    shutil.copytree(store / "digits", tmp_path / "store/digits")
+    flags = ["--tls-cert", tmp_path / "cert.pem", "--tls-key", tmp_path / "key.pem", "--workers", 1]
+    with running(command, "--store", tmp_path / "store", *flags, env={"CONVSERVE_API_KEY": "sesame"}) as server:
+        url = f"https://127.0.0.1:{server.port}/predictions/digits"
+        for key, status in [("Bearer sesame", 200), ("Bearer wrong", 401), (None, 401)]:
+            reply = requests.post(url, SEVEN.read_bytes(), headers={"authorization": key}, verify=tmp_path / "ca.pem")
+            assert reply.status_code == status

@@ -1,0 +1,279 @@
+"""The built-in server under load and faults, on loopback. Exits with 1 if a check fails.
+
+    python -m benchmarks.soak [--requests 1000000] [--only swaps sigterm kill memory neighbours limits schema]
+
+Needs Linux, wrk and the bench extra.
+"""
+
+import argparse
+import asyncio
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import uvloop
+from PIL import Image
+
+import convserve
+from convserve import samples
+
+from .serving import HERE, ports
+
+SAMPLES = Path(samples.__file__).parent
+SEVEN = (SAMPLES / "seven.png").read_bytes()
+MIB = 1 << 20
+
+
+class Client:
+    """One keep-alive connection."""
+
+    def __init__(self, port):
+        self.port, self.streams = port, None
+
+    async def call(self, method, path, body=b""):
+        reader, writer = self.streams or await asyncio.open_connection("127.0.0.1", self.port)
+        self.streams = None
+        writer.write(
+            f"{method} {path} HTTP/1.1\r\nAuthorization: Bearer soak\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+        )
+        writer.write(body)
+        first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+        headers = dict(line.split(": ", 1) for line in lines)
+        content = await reader.readexactly(int(headers["content-length"]))
+        if headers.get("connection") == "close":
+            writer.close()
+        else:
+            self.streams = reader, writer
+        return int(first.split()[1]), headers, content
+
+
+@asynccontextmanager
+async def serving(home, workers):
+    port = next(ports())
+    command = [sys.executable, "-m", "convserve", "serve", "--port", str(port), "--workers", str(workers)]
+    env = os.environ | {"CONVSERVE_MANAGEMENT_KEY": "soak", "CONVSERVE_API_KEY": ""}
+    with subprocess.Popen(command, cwd=home, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+
+        async def pids():
+            described = json.loads((await Client(port + 1).call("GET", "/models/digits"))[2])[0]
+            return [worker["pid"] for worker in described["workers"] if worker["status"] == "READY"]
+
+        try:
+            process.stdout.readline()
+            yield SimpleNamespace(port=port, process=process, pids=pids)
+        finally:
+            process.terminate()
+
+
+@asynccontextmanager
+async def load(port, clients=64):
+    """Counts (status, version, probability of 7) while the block runs. A client that is refused stops."""
+    seen, stop = Counter(), asyncio.Event()
+
+    async def hammer():
+        client = Client(port)
+        while not stop.is_set():
+            try:
+                status, headers, body = await client.call("POST", "/predictions/digits", SEVEN)
+                seen[status, headers.get("x-model-version"), json.loads(body).get("7")] += 1
+            except ConnectionRefusedError:
+                return
+            except (OSError, asyncio.IncompleteReadError):
+                seen["lost", None, None] += 1
+
+    tasks = [asyncio.create_task(hammer()) for _ in range(clients)]
+    await asyncio.sleep(1)
+    yield seen
+    stop.set()
+    await asyncio.wait_for(asyncio.gather(*tasks), 30)
+
+
+def failures(seen):
+    return sum(count for (status, _, _), count in seen.items() if status != 200)
+
+
+async def swaps(home, _):
+    expected = {v: convserve.load(f"digits:{v}", home / "model_store").predict(SEVEN)["7"] for v in "12"}
+    async with serving(home, 2) as server, load(server.port) as seen:
+        stale = 0
+        for version in "12" * 25:
+            await Client(server.port + 1).call("PUT", f"/models/digits/{version}/set-default")
+            stale += (await Client(server.port).call("POST", "/predictions/digits", SEVEN))[1][
+                "x-model-version"
+            ] != version
+            await asyncio.sleep(0.1)
+    wrong = stale + sum(n for (status, v, p), n in seen.items() if status == 200 and abs(p - expected[v]) > 1e-5)
+    text = (
+        f"50 swaps under 64 clients: {seen.total():,} requests, {failures(seen)} failed, {wrong} from the wrong model"
+    )
+    return not failures(seen) and not wrong and abs(expected["1"] - expected["2"]) > 1e-4, text
+
+
+async def sigterm(home, _):
+    async with serving(home, 2) as server, load(server.port) as seen:
+        server.process.terminate()
+        status = await asyncio.to_thread(server.process.wait, 40)
+    return not failures(
+        seen
+    ) and not status, f"SIGTERM under 64 clients: {seen.total():,} requests, {failures(seen)} unanswered"
+
+
+async def kill(home, _):
+    async with serving(home, 2) as server, load(server.port) as seen:
+        victim = psutil.Process((await server.pids())[0])
+        own = sum(connection.status == "ESTABLISHED" for connection in victim.net_connections())
+        start = time.perf_counter()
+        victim.kill()
+        while (len(pids := await server.pids()) < 2 or victim.pid in pids) and time.perf_counter() < start + 30:
+            await asyncio.sleep(0.02)
+        seconds = time.perf_counter() - start
+    return (
+        failures(seen) <= own and seconds < 2,
+        f"A worker with {own} clients killed: {failures(seen)} requests failed; back in {seconds:.2f} s",
+    )
+
+
+async def memory(home, total):
+    random, pixels = np.random.default_rng(0), json.dumps(np.asarray(Image.open(io.BytesIO(SEVEN))).tolist()).encode()
+    (home / "mix").mkdir()
+    for index in range(1000):
+        body = bytearray(pixels if index % 10 > 7 else SEVEN)
+        if index % 2:
+            at = random.integers(len(body))
+            body[at : at + random.integers(40)] = random.bytes(random.integers(4))
+        (home / "mix" / str(index)).write_bytes(random.bytes(60) if index % 10 == 3 else body)
+    async with serving(home, 1) as server:
+        worker, sizes, counts = psutil.Process((await server.pids())[0]), [], {}
+        command = [
+            "wrk",
+            "-t1",
+            "-c64",
+            "-d5s",
+            "-s",
+            HERE / "load.lua",
+            f"http://127.0.0.1:{server.port}/predictions/digits",
+        ]
+        for _ in range(max(4, total // 2000)):
+            subprocess.run([*command, "--", home / "mix", "1000"], stdout=subprocess.DEVNULL, check=True)
+            sizes.append(worker.memory_info().rss / MIB)
+            lines = (await Client(server.port + 2).call("GET", "/metrics"))[2].decode().splitlines()
+            counts = {line[8:11]: int(float(line.split()[-1])) for line in lines if line.startswith("Requests")}
+            if sum(counts.values()) >= total and len(sizes) >= 4:
+                break
+    warm = sizes[len(sizes) // 4]
+    text = f"Mixed requests, {counts}: the worker held {warm:.0f} MB once warm, {sizes[-1]:.0f} MB at the end"
+    return not counts["5XX"] and sizes[-1] < 1.05 * warm, text
+
+
+def encoded(image, format):
+    stream = io.BytesIO()
+    image.save(stream, format)
+    return stream.getvalue()
+
+
+async def neighbours(home, _):
+    digit = Image.open(io.BytesIO(SEVEN))
+    large = {
+        "12-megapixel photos": encoded(digit.convert("RGB").resize((4000, 3000)), "JPEG"),
+        "10,000-sample JSON requests": json.dumps([np.asarray(digit).tolist()] * 10_000).encode(),
+    }
+    passed, lines = True, []
+    async with serving(home, 1) as server:
+        small = Client(server.port)
+        for name, body in large.items():
+            delays = []
+            for _ in range(3):
+                heavy = asyncio.create_task(Client(server.port).call("POST", "/predictions/digits", body))
+                while not heavy.done():
+                    start = time.perf_counter()
+                    await small.call("POST", "/predictions/digits", SEVEN)
+                    delays.append(1000 * (time.perf_counter() - start))
+                    await asyncio.sleep(0.002)
+                passed &= heavy.result()[0] == 200 and max(delays) < 100
+            lines.append(f"Small requests beside {name}: median {np.median(delays):.1f} ms, worst {max(delays):.0f} ms")
+    return passed, "\n     ".join(lines)
+
+
+async def limits(home, _):
+    size = 63 * MIB
+    bodies = {
+        "65 MiB": lambda: bytes(65 * MIB),
+        "400 megapixels": lambda: encoded(Image.new("1", (20000, 20000)), "PNG"),
+        "10,001 samples": lambda: json.dumps([[0] * 784] * 10_001).encode(),
+        "nesting": lambda: b"[" * size,
+        "numbers": lambda: b"[" + b"0," * (size // 2) + b"0]",
+        "lists": lambda: b"[" + b"[0]," * (size // 4) + b"[0]]",
+        "objects": lambda: b"[" + b'{"a":0},' * (size // 8) + b"{}]",
+        "CSV rows": lambda: b"0\n" * (size // 2),
+        "form parts": lambda: (
+            b'--a\r\nContent-Disposition: form-data; filename="a"\r\n\r\n1\r\n' * (size // 60) + b"--a--"
+        ),
+    }
+    async with serving(home, 1) as server:
+        results = {}
+        for name, make in bodies.items():
+            body, start = make(), time.perf_counter()
+            status = (await Client(server.port).call("POST", "/predictions/digits", body))[0]
+            results[name] = status, time.perf_counter() - start
+        peak = int(Path(f"/proc/{(await server.pids())[0]}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+    slowest = max(results, key=lambda name: results[name][1])
+    statuses = {status for status, _ in results.values()}
+    text = f"{len(results)} requests past a limit: status {statuses}, peak {peak:.0f} MB, "
+    text += f"slowest {results[slowest][1]:.2f} s ({slowest})"
+    return statuses == {413} and peak < 1000, text
+
+
+async def schema(home, _):
+    async with serving(home, 1) as server:
+        command = [
+            Path(sys.executable).with_name("schemathesis"),
+            "run",
+            f"http://127.0.0.1:{server.port}/openapi.json",
+        ]
+        command += [
+            "--checks",
+            "not_a_server_error,response_schema_conformance",
+            "--max-examples",
+            "100",
+            "--seed",
+            "0",
+        ]
+        result = subprocess.run(command, cwd=home, capture_output=True, text=True, timeout=600)
+    if result.returncode:
+        return False, result.stdout[-3000:]
+    return True, "schemathesis: " + next(line.strip() for line in result.stdout.splitlines() if "generated" in line)
+
+
+CHECKS = {check.__name__: check for check in (swaps, sigterm, kill, memory, neighbours, limits, schema)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--requests", type=int, default=1_000_000)
+    parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
+    arguments, failed = parser.parse_args(), False
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch)
+        where = {"store": home / "model_store", "runs": home / "runs", "epochs": 1, "quiet": True}
+        for seed in (0, 1):
+            convserve.training.train(SAMPLES, "digits", arch="lenet", seed=seed, **where)
+        convserve.training.train(SAMPLES / "BasicMotions_TRAIN.ts", "motion", **where)
+        for name in arguments.only:
+            passed, text = uvloop.run(CHECKS[name](home, arguments.requests))
+            print("ok  " if passed else "FAIL", text, flush=True)
+            failed |= not passed
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

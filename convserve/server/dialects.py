@@ -1,0 +1,143 @@
+"""How each API wraps a prediction. A dialect only translates: the tensor comes from the one path."""
+
+import struct
+from typing import Any
+
+import numpy as np
+import orjson
+
+from convserve.errors import InputError
+from convserve.inputs.arrays import from_tensor
+from convserve.inputs.fitting import errors_in
+from convserve.inputs.json_text import parse_request_json
+from convserve.inputs.raw import Array, Fitted, Unpacked, shorten
+from convserve.predictor import Predictor, Ranking
+from convserve.server.messages import Reply, Request
+from convserve.server.models import Model
+
+JSON_LENGTH = b"inference-header-content-length"
+OUTPUTS = {"probabilities": "FP32", "label": "BYTES"}
+BINARY_TYPES = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"}
+BINARY_TYPES |= {f"{sign}INT{8 * size}": f"<{sign.lower() or 'i'}{size}" for sign in ("", "U") for size in (1, 2, 4, 8)}
+LENGTH = struct.Struct("<I")
+
+
+class TorchServe:
+    def unpack(self, predictor: Predictor, request: Request) -> Unpacked:
+        return predictor.unpack(request.body)
+
+    def fit(self, predictor: Predictor, unpacked: Unpacked) -> Fitted:
+        return predictor.fit(unpacked)
+
+    def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
+        return Reply.of_json(Predictor.reply(fitted, iter(rankings)), 200, model.headers)
+
+
+class KServeV1(TorchServe):
+    def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
+        answer = Predictor.reply(fitted, iter(rankings))
+        return Reply.of_json({"predictions": answer if isinstance(answer, list) else [answer]}, 200, model.headers)
+
+
+class KServeV2(TorchServe):
+    """The Open Inference Protocol, with Triton's binary tensors and classification. One per request."""
+
+    def unpack(self, predictor: Predictor, request: Request) -> Unpacked:
+        declared = request.headers.get(JSON_LENGTH, b"%d" % len(request.body)).strip()
+        if not (declared.isdigit() and len(declared) < 12 and 0 < int(declared) <= len(request.body)):
+            raise InputError("Send JSON, and any Inference-Header-Content-Length as its length in bytes.")
+        body = _typed(parse_request_json(request.body[: int(declared)], predictor.limits), dict, "The request")
+        self._id = None if body.get("id") is None else _typed(body["id"], str, "id")
+        self._outputs = _requested_outputs(body)
+        inputs = _typed(body.get("inputs"), list, "inputs")
+        if len(inputs) != 1:
+            raise InputError(f"Got {len(inputs)} inputs. The model takes one: {predictor.contract.describe()}.")
+        tensor = _typed(inputs[0], dict, "The input")
+        datatype = _typed(tensor.get("datatype"), str, "datatype")
+        if datatype != "BYTES" and datatype not in BINARY_TYPES:
+            raise InputError(f"The datatype {shorten(datatype)} is not one of BYTES, {', '.join(BINARY_TYPES)}.")
+        if (size := _parameters(tensor).get("binary_data_size")) is None:
+            data = _typed(tensor.get("data"), list | np.ndarray, "data")
+            return predictor.unpack(data if datatype == "BYTES" else from_tensor(data, tensor.get("shape"), datatype))
+        raw = memoryview(request.body)[int(declared) :]
+        if size != len(raw):
+            raise InputError(f"binary_data_size is {shorten(size)}, but {len(raw):,} bytes follow the JSON.")
+        if datatype == "BYTES":
+            return predictor.unpack(_split_elements(raw, predictor))
+        if len(raw) % np.dtype(BINARY_TYPES[datatype]).itemsize:
+            raise InputError(f"{len(raw):,} bytes are no whole number of {datatype} values.")
+        return predictor.unpack(from_tensor(np.frombuffer(raw, BINARY_TYPES[datatype]), tensor.get("shape"), datatype))
+
+    def fit(self, predictor: Predictor, unpacked: Unpacked) -> Fitted:
+        fitted = predictor.fit(unpacked)
+        for error in errors_in(fitted):  # a tensor has no place for a window that failed
+            raise error
+        return fitted
+
+    def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
+        bundle, outputs, tail = model.predictor.bundle, [], []
+        for name, is_binary, classes in self._outputs:
+            values = probabilities if name == "probabilities" else np.array([next(iter(r)) for r in rankings], object)
+            if classes:
+                order = (-probabilities).argsort(axis=1, kind="stable")[:, :classes].tolist()
+                rows = zip(probabilities.tolist(), order, strict=True)
+                values = np.array(
+                    [[f"{row[i]:f}:{i}:{model.predictor.labels[i]}" for i in best] for row, best in rows], object
+                )
+            is_text = values.dtype == object
+            output: dict[str, object] = {
+                "name": name,
+                "datatype": "BYTES" if is_text else "FP32",
+                "shape": values.shape,
+            }
+            if is_binary:
+                tail.append(b"".join(map(_element, values.flat)) if is_text else values.astype("<f4").tobytes())
+                output["parameters"] = {"binary_data_size": len(tail[-1])}
+            else:
+                output["data"] = values.ravel().tolist()
+            outputs.append(output)
+        answer = {"model_name": bundle.name, "model_version": bundle.version, "outputs": outputs}
+        head = orjson.dumps(answer if self._id is None else answer | {"id": self._id.encode(errors="replace").decode()})
+        if not tail:
+            return Reply(200, head, model.headers)
+        headers = b"%s%s: %d\r\n" % (model.headers, JSON_LENGTH, len(head))
+        return Reply(200, b"".join([head, *tail]), headers, b"application/octet-stream")
+
+
+def _typed(value: Any, kind: Any, what: str) -> Any:
+    if not isinstance(value, kind):
+        expected = {dict: "an object", str: "a string", int: "a whole number"}.get(kind, "a list")
+        raise InputError(f"{what} must be {expected}, not {shorten(value)}.")
+    return value
+
+
+def _parameters(holder: dict[str, Any]) -> Any:
+    return _typed(holder.get("parameters") or {}, dict, "parameters")
+
+
+def _requested_outputs(body: dict[str, Any]) -> list[tuple[str, bool, int]]:
+    """Each output's name, whether it goes as binary, and how many classes it lists."""
+    all_binary = _parameters(body).get("binary_data_output", False)
+    requested = {}
+    for output in _typed(body.get("outputs") or [{"name": name} for name in OUTPUTS], list, "outputs"):
+        name = _typed(_typed(output, dict, "An output").get("name"), str, "An output's name")
+        if name not in OUTPUTS:
+            raise InputError(f"There is no output {shorten(name)}. The model has {' and '.join(OUTPUTS)}.")
+        classes = _typed(_parameters(output).get("classification", 0), int, "classification")
+        requested[name] = name, bool(_parameters(output).get("binary_data", all_binary)), min(max(0, classes), 10**6)
+    return list(requested.values())
+
+
+def _element(text: str) -> bytes:
+    return LENGTH.pack(len(text.encode())) + text.encode()
+
+
+def _split_elements(raw: memoryview, predictor: Predictor) -> list[bytes]:
+    elements: list[bytes] = []
+    while raw:
+        if len(raw) < LENGTH.size or (end := LENGTH.size + LENGTH.unpack_from(raw)[0]) > len(raw):
+            raise InputError("A BYTES element is cut short. Each is a 4-byte length, then its bytes.")
+        elements.append(bytes(raw[LENGTH.size : end]))
+        predictor.limits.check("max_samples", len(elements), "samples")
+        raw = raw[end:]
+    return elements

@@ -1,0 +1,139 @@
+"""The worker processes, as the supervisor sees them."""
+
+import asyncio
+import multiprocessing
+import socket
+from datetime import UTC, datetime
+from multiprocessing.connection import Connection as Pipe
+from typing import NamedTuple, cast
+
+from convserve.errors import ConvserveError
+from convserve.server.logs import log
+from convserve.server.metrics import Snapshot, add_up
+from convserve.server.registry import Registry
+from convserve.server.settings import Settings
+
+
+class Order(NamedTuple):
+    """With neither field, a worker only reports."""
+
+    registry: Registry | None = None
+    load: tuple[str, str] | None = None
+
+
+class Status(NamedTuple):
+    served: dict[str, str]  # name -> version
+    engines: dict[str, str]
+    problems: dict[str, str]  # name -> why its default is not loaded
+    failure: str | None  # of the order's load
+    metrics: Snapshot
+    queued: int
+
+
+def _work(settings: Settings, listening: socket.socket, threads: int, registry: Registry, pipe: Pipe) -> None:
+    from convserve.server.worker import work
+
+    work(settings, listening, threads, registry, pipe)
+
+
+class Worker:
+    def __init__(self, settings: Settings, listening: socket.socket, threads: int, registry: Registry) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_work, args=(settings, listening, threads, registry, theirs))
+        self.process.start()
+        theirs.close()
+        self.started = datetime.now(UTC)
+        self.status: Status | None = None  # None until it serves
+        self.turn = asyncio.Lock()
+
+    async def ask(self, order: Order) -> Status | None:
+        """None if the worker has died."""
+        async with self.turn:
+            try:
+                self._pipe.send(order)
+                await _readable(self._pipe.fileno())
+                self.status = cast(Status, self._pipe.recv())
+            except (EOFError, OSError):
+                return None
+            return self.status
+
+    async def ended(self) -> None:
+        await _readable(self.process.sentinel)
+        self.process.join()
+
+
+async def _readable(descriptor: int) -> None:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
+class Pool:
+    def __init__(self, settings: Settings, size: int, threads: int) -> None:
+        self._settings, self._threads, self.usual_size = settings, threads, size
+        self.registry = Registry(settings.store)
+        # A socket each, so that the kernel spreads connections evenly. They outlive a worker that dies.
+        self._sockets = [settings.listen(shared=True) for _ in range(size)]
+        self.workers: dict[int, Worker] = {}
+        self._keepers: set[asyncio.Task[None]] = set()
+        self._retired: Snapshot = {}  # so that counters never fall
+
+    async def resize(self, size: int) -> None:
+        """Returns once the new workers serve. Workers that leave finish their requests first."""
+        for slot in [slot for slot in self.workers if slot >= size]:
+            if leaving := self.workers.get(slot):
+                await leaving.ask(Order())
+                self._retire(self.workers.pop(slot))
+                leaving.process.terminate()
+        added = [slot for slot in range(size) if slot not in self.workers]
+        for slot in added:
+            keeper = asyncio.create_task(self._keep_alive(slot, self._start(slot)))
+            self._keepers.add(keeper)
+            keeper.add_done_callback(self._keepers.discard)
+        if not all(await asyncio.gather(*(self.workers[slot].ask(Order()) for slot in added))):
+            raise ConvserveError("A worker failed to start, for the reason above.")
+
+    async def tell(self, order: Order) -> list[Status]:
+        """Returns once every living worker has done it."""
+        return list(filter(None, await asyncio.gather(*(worker.ask(order) for worker in self.workers.values()))))
+
+    async def statuses(self) -> list[Status]:
+        """Fresh ones, except from workers that are busy loading a model."""
+        await asyncio.gather(*(worker.ask(Order()) for worker in self.workers.values() if not worker.turn.locked()))
+        return [worker.status for worker in self.workers.values() if worker.status]
+
+    def counters(self) -> Snapshot:
+        living = [worker.status.metrics for worker in self.workers.values() if worker.status]
+        return add_up(snapshot.items() for snapshot in [self._retired, *living])
+
+    async def stop(self) -> None:
+        leaving, self.workers = list(self.workers.values()), {}
+        for listening in self._sockets:
+            listening.close()
+        for worker in leaving:
+            worker.process.terminate()
+        await asyncio.gather(*self._keepers)
+
+    def _start(self, slot: int) -> Worker:
+        listening = self._sockets[slot % len(self._sockets)]
+        self.workers[slot] = Worker(self._settings, listening, self._threads, self.registry)
+        return self.workers[slot]
+
+    async def _keep_alive(self, slot: int, worker: Worker) -> None:
+        while True:
+            await worker.ended()
+            if worker.status is None and self.workers.get(slot) is worker:
+                await asyncio.sleep(1)  # it never served, so do not spin
+            if self.workers.get(slot) is not worker:
+                return
+            log("worker died; starting another", "error", worker=worker.process.pid, code=worker.process.exitcode)
+            self._retire(worker)
+            worker = self._start(slot)
+
+    def _retire(self, worker: Worker) -> None:
+        if worker.status:
+            self._retired = add_up([self._retired.items(), worker.status.metrics.items()])

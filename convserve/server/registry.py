@@ -1,0 +1,32 @@
+"""The store as a running server shows it: every version, less those unregistered since it started."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from convserve.bundle.manifest import Bundle
+from convserve.bundle.store import Store
+from convserve.errors import ModelNotFoundError, VersionNotFoundError
+
+
+@dataclass(frozen=True)
+class Registry:
+    root: Path
+    unregistered: frozenset[tuple[str, str]] = frozenset()
+
+    @property
+    def store(self) -> Store:
+        return Store(self.root)
+
+    def versions(self, name: str) -> list[str]:
+        return [version for version in self.store.versions(name) if (name, version) not in self.unregistered]
+
+    def names(self) -> list[str]:
+        return [name for name in self.store.names() if self.versions(name)]
+
+    def open(self, name: str, version: str | None = None) -> Bundle:
+        if not self.versions(name):
+            raise ModelNotFoundError(f"Model not found: {name[:100]}")
+        bundle = self.store.open(name, version)
+        if (name, bundle.version) in self.unregistered:
+            raise VersionNotFoundError(f"Model version: {bundle.version} does not exist for model: {name}")
+        return bundle

@@ -1,0 +1,32 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+pytestmark = pytest.mark.filterwarnings("ignore:::kubernetes_validate", "ignore:::jsonschema")
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_manifests_match_kubernetes_schemas():
+    for name in yaml.safe_load((ROOT / "deploy/kustomization.yaml").read_text())["resources"]:
+        manifest = yaml.safe_load((ROOT / "deploy" / name).read_text())
+        kubernetes_validate.validate(manifest, "1.32", strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(manifest | {"spec": manifest["spec"] | {"typo": 1}}, "1.32", strict=True)
+
+
+def test_compose_builds_real_targets_and_publishes_on_loopback():
+    stages = re.findall(r"(?m)^FROM \S+ AS (\S+)", (ROOT / "Dockerfile").read_text())
+    for service in yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"].values():
+        assert service["build"]["target"] in stages
+        assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
+
+
+def test_the_health_check(server):
+    command = [sys.executable, "-m", "convserve.server.healthcheck"]
+    env = {"CONVSERVE_PORT": str(server.port)}
+    assert [subprocess.run(command + path, env=env).returncode for path in ([], ["/nope"])] == [0, 1]
