@@ -35,5 +35,5 @@ def test_the_docs_page_in_a_browser(store):
         expect(card.locator("pre")).to_contain_text("<img src=x>")
         card.locator("input").set_input_files(SEVEN)
         card.get_by_role("button", name="Send", exact=True).click()
-        expect(card.locator("pre")).to_contain_text('200 { "7":')
+        expect(card.locator("pre")).to_contain_text('200 {"7":')
         assert all(url.startswith(server.url) for url in fetched)

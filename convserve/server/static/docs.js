@@ -23,7 +23,8 @@ function operationCard(path, method, operation) {
     const body = method === "get" ? undefined : (part("input").files[0] ?? part("textarea").value);
     try {
       const reply = await call(path, { method, body });
-      part("pre").textContent = `${reply.status}\n${JSON.stringify(await reply.json(), null, 2)}`;
+      // As it came: parsing it would sort labels such as "7" by number, not best first.
+      part("pre").textContent = `${reply.status}\n${await reply.text()}`;
     } catch (error) {
       part("pre").textContent = `The request failed: ${error.message}`;
     }
