@@ -40,7 +40,7 @@ def write_report(
         note += f" {len(result.skipped):,} more could not be read."
     charts = "".join(_chart(name, values) for name, values in (curves or {}).items() if values)
     mistakes = "".join(
-        _figure(row, f"{row.label} \N{RIGHTWARDS ARROW} {predicted}, {confidence:.0%}", Path(row.id).name)
+        _figure(row, f"{row.label} \N{RIGHTWARDS ARROW} {predicted}, {confidence:.0%}", _short_id(row.id))
         for confidence, _, predicted, row in sorted(result.mistakes, reverse=True)
     )
     examples = "".join(_figure(row, str(row.label)) for row in sorted(result.examples, key=lambda row: str(row.label)))
@@ -57,6 +57,11 @@ def write_report(
 """
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _short_id(id: str) -> str:
+    name = Path(id).name
+    return name if len(name) <= 22 else f"...{name[-19:]}"
 
 
 def _figure(row: Row, caption: str, detail: str = "") -> str:
@@ -78,7 +83,7 @@ def _chart(name: str, values: Sequence[float]) -> str:
         for index, value in enumerate(values)
     )
     return (
-        f'<svg width="350" viewBox="0 0 350 175" role="img" aria-label="{escape(name)}">'
+        f'<svg width="335" viewBox="0 0 350 175" role="img" aria-label="{escape(name)}">'
         f'<text x="50" y="16">{escape(name.replace("_", " "))}</text>'
         '<path d="M50 26V150H340" fill="none" stroke="#8888"/>'
         f'<g text-anchor="end"><text x="45" y="34">{high:.3f}</text><text x="45" y="153">{low:.3f}</text>'

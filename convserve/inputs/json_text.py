@@ -24,12 +24,7 @@ NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 def parse_json(content: bytes, limits: Limits) -> Any:
     """JSON Lines come back as a list."""
-    lists, objects = content.count(b"["), content.count(b"{")
-    if len(content) > limits.max_values // 5:
-        # A list or an object takes about the memory of five numbers, and a string that of three.
-        values = content.count(b",") + 4 * (lists + objects) + content.count(b'"')
-        limits.check("max_values", values, "values")
-    if lists + objects > limits.max_json_depth:
+    if _count_containers(content, limits) > limits.max_json_depth:
         limits.check("max_json_depth", _depth(content), "levels of nesting")
     try:
         return orjson.loads(content)
@@ -51,17 +46,14 @@ def parse_request_json(content: bytes, limits: Limits) -> Any:
     Anything unusual about it is left to `parse_json`, so results and messages are the same.
     """
     if len(content) > 4 * SLICE:
+        _count_containers(content, limits)
         middle = len(content) // 2
         start = content.find(b"[", content.rfind(b'"', 0, middle) + 1, middle)
         after = content.find(b'"', middle)
         end = content.rfind(b"]", middle, len(content) if after < 0 else after) + 1
         if start >= 0 and (brace := content.find(b"}", middle, end)) >= 0:
             end = content.rfind(b"]", middle, brace) + 1
-        if (
-            start >= 0
-            and end - start > 0.9 * len(content)
-            and (array := _sliced(content, start, end, limits)) is not None
-        ):
+        if start >= 0 and end - start > 0.9 * len(content) and (array := _sliced(content, start, end)) is not None:
             with suppress(InputError):
                 envelope = parse_json(b'%s"%s"%s' % (content[:start], PLACE.encode(), content[end:]), limits)
                 if (placed := _with_array(envelope, array)) is not None:
@@ -69,13 +61,22 @@ def parse_request_json(content: bytes, limits: Limits) -> Any:
     return parse_json(content, limits)
 
 
-def _sliced(content: bytes, start: int, end: int, limits: Limits) -> Array | None:
+def _count_containers(content: bytes, limits: Limits) -> int:
+    """Refuses content that would take too much memory to parse."""
+    containers = content.count(b"[") + content.count(b"{")
+    if len(content) > limits.max_values // 5:
+        # A list or an object takes about the memory of five numbers, and a string that of three.
+        limits.check("max_values", content.count(b",") + 4 * containers + content.count(b'"'), "values")
+    return containers
+
+
+def _sliced(content: bytes, start: int, end: int) -> Array | None:
     opening = OPENING.match(content, start, start + 1000)
     inner = opening[0].count(b"[") - 1 if opening else 0
     if inner > 4:
         return None
     boundary = re.compile(rb"\]\s*+" * inner + b",")  # between two items of the outermost list
-    parts, values, at = [], 0, start + 1
+    parts, at = [], start + 1
     while at < end:
         found = boundary.search(content, at + SLICE, end - 1)
         stop = found.end() - 1 if found else end - 1
@@ -85,8 +86,6 @@ def _sliced(content: bytes, start: int, end: int, limits: Limits) -> Array | Non
             parts.append(from_lists(orjson.loads(b"[%s]" % content[at:stop])))
         except (orjson.JSONDecodeError, InputError):
             return None
-        values += parts[-1].size
-        limits.check("max_values", values, "values")
         if parts[-1].shape[1:] != parts[0].shape[1:] or not parts[-1].size:
             return None
         at = stop + 1

@@ -25,6 +25,7 @@ def run(settings: Settings, greeting: str = "") -> None:
     cpus = cpu_budget()
     size = settings.workers or (1 if resolve_device(settings.device) == "cuda" else min(cpus, MOST_WORKERS))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("MALLOC_ARENA_MAX", "2")  # or each thread keeps a heap of its own
     logs.start_writer()
     try:
         uvloop.run(_supervise(settings, Pool(settings, size, max(1, min(cpus // size, 4))), greeting))
