@@ -30,7 +30,9 @@ EXPOSE 8080 8081 8082
 ENTRYPOINT ["convserve"]
 
 FROM runtime AS runtime-java
-RUN apt-get update \
+# Slim images have no man folder, and Java's install fails without one.
+RUN mkdir -p /usr/share/man/man1 \
+    && apt-get update \
     && apt-get install --yes --no-install-recommends default-jre-headless \
     && rm -rf /var/lib/apt/lists/*
 

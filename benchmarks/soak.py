@@ -251,7 +251,7 @@ async def schema(home, _):
         result = subprocess.run(command, cwd=home, capture_output=True, text=True, timeout=600)
     if result.returncode:
         return False, result.stdout[-3000:]
-    return True, "schemathesis: " + next(line.strip() for line in result.stdout.splitlines() if "generated" in line)
+    return True, "schemathesis: " + next(line.strip() for line in result.stdout.splitlines() if " generated," in line)
 
 
 CHECKS = {check.__name__: check for check in (swaps, sigterm, kill, memory, neighbours, limits, schema)}

@@ -12,6 +12,7 @@ from convserve.bundle.contract import ImageContract, SignalContract
 from convserve.errors import InputError
 from convserve.evaluation import NO_LABEL
 from convserve.inputs.chunks import Row, fit_chunks
+from convserve.inputs.fitting import ShortStretchError
 from convserve.inputs.raw import Array, Reading, shorten
 from convserve.inputs.readers import read
 from convserve.inputs.tables.roles import some
@@ -47,7 +48,7 @@ def gather(path: Path, options: Options, console: Console) -> Dataset:
         for row in chunk:
             if isinstance(row.sample, InputError) or not row.label:
                 problems.append(f"{row.id}: {row.sample if isinstance(row.sample, InputError) else NO_LABEL}")
-                lost[row.label or ""] += 1
+                lost[row.label or ""] += not isinstance(row.sample, ShortStretchError)
             else:
                 rows.append(row)
     names = [str(row.label) for row in rows]
@@ -97,6 +98,8 @@ def _check_classes(counts: Counter[str], lost: Counter[str], problems: list[str]
                 "ways. Spell them alike, or rename one."
             )
     for label, missing in lost.items():
+        if label and not (counts[label] or missing):
+            raise InputError(f"Class {shorten(label)} has no stretch as long as a window. Use a smaller --window.")
         if label and missing > MOST_SKIPPED * (missing + counts[label]):
             raise InputError(
                 f"{missing:,} of the {missing + counts[label]:,} samples of class {shorten(label)} cannot be "

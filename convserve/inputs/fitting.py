@@ -15,6 +15,10 @@ from convserve.inputs.signals import fit_signal, fit_windows, window_count
 BYTES_PER_PIXEL = 10  # a decoded image and its working copies
 
 
+class ShortStretchError(InputError):
+    """Sound data, but too little of it for one window."""
+
+
 def fit(raw: Raw, contract: ImageContract | SignalContract) -> Sample | list[Sample | InputError]:
     """One sample, or the windows of a long log."""
     if isinstance(raw, ImageFile | Image.Image):
@@ -28,6 +32,11 @@ def fit(raw: Raw, contract: ImageContract | SignalContract) -> Sample | list[Sam
         return _fit_pixels(_arranged(pixels, contract), contract)
     if not isinstance(raw, Series):
         raw = Series(_arranged(raw, contract))
+    elif contract.windows and len(raw.values) == contract.shape[0] and raw.values.shape[1] < contract.shape[1]:
+        raise ShortStretchError(
+            f"This stretch has {raw.values.shape[1]} steps, and a window needs at least {contract.shape[1]}. "
+            "A stretch ends with its file or id, and in labelled data at a new label or a gap in time."
+        )
     elif len(raw.values) != contract.shape[0] or not contract.takes_length(raw.values.shape[1]):
         raise wrong_shape(raw.values.shape, contract)
     if contract.windows and raw.values.shape[1] > contract.shape[1]:

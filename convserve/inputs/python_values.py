@@ -42,13 +42,23 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytearray | memoryview):
         return bytes(value)
     if isinstance(value, dict):
-        return {str(name): item.tolist() if hasattr(item, "tolist") else item for name, item in value.items()}
+        return {str(name): _column(item) for name, item in value.items()}
     if hasattr(value, "columns"):  # a data frame, whose column names must not be lost
         if all(isinstance(name, str) for name in value.columns):
             return {"columns": list(value.columns), "data": value.to_numpy().tolist()}
         return value.to_numpy()
     if isinstance(value, list | tuple):
         return [item if isinstance(item, int | float | np.generic) else _plain(item) for item in value]
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        return np.where(value.mask, np.nan, value.data)
+    if hasattr(value, "detach"):  # a torch tensor, which may track gradients or be on a GPU
+        return value.detach().cpu().numpy()
     if hasattr(value, "__array__") and not isinstance(value, Image.Image):
         return np.asarray(value)
     return value
+
+
+def _column(values: Any) -> Any:
+    if isinstance(values, np.ndarray) and values.dtype.kind in "mM":  # nanoseconds would become bare integers
+        values = values.astype(f"{values.dtype.kind}8[us]")
+    return values.tolist() if hasattr(values, "tolist") else values

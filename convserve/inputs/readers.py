@@ -6,6 +6,7 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -29,6 +30,8 @@ from convserve.inputs.tables.table import Block, Table
 
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 NOTES = ("readme", "license", "licence")
+SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation"], "validation")
 ONE_LIST = re.compile(rb"\s*\[\s*[\[{]")
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
 
@@ -51,9 +54,13 @@ def _folder(folder: Path, reading: Reading, split: Split) -> Iterator[Record]:
     if not entries:
         raise InputError("The folder is empty.")
     if reading.labelled and (chosen := _named_for_split(entries, split)):
-        yield from read(chosen, reading, split)
-        return
+        if len(chosen) == 1:
+            yield from read(chosen[0], reading, split)
+            return
+        entries = chosen
     subfolders = [entry for entry in entries if entry.is_dir()]
+    if reading.labelled and len(subfolders) == 1 < len(entries):  # one folder is no set of classes
+        entries, subfolders = [entry for entry in entries if entry.is_file()], []
     by_class = reading.labelled and subfolders and not reading.flags.label
     for entry in subfolders if by_class else entries:
         for file in _walk(entry, frozenset()):
@@ -66,16 +73,20 @@ def _folder(folder: Path, reading: Reading, split: Split) -> Iterator[Record]:
                 yield Record.of(str(file), label, error)
 
 
-def _named_for_split(entries: list[Path], split: Split) -> Path | None:
+def _named_for_split(entries: list[Path], split: Split) -> list[Path]:
     """train/ beside test/ are splits, not classes. So are NAME_TRAIN.tsv and NAME_TEST.tsv."""
     folders = [entry for entry in entries if entry.is_dir()]
-    kinds = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-    kinds |= dict.fromkeys(["val", "valid", "validation"], "validation")
-    found = {entry: kinds.get(entry.stem.lower().rpartition("_")[2]) for entry in folders or entries}
-    if None in found.values():
-        return None
-    order = ["train"] if split == "train" else ["test", "validation"]
-    return next((entry for kind in order for entry in found if found[entry] == kind), None)
+    for candidates in (folders, entries if len(folders) < 2 else []):
+        found: dict[str, list[Path]] = {}
+        for entry in candidates:
+            for word in set(re.split(r"[-_ .]", entry.stem.lower())) & SPLIT_NAMES.keys():
+                found.setdefault(SPLIT_NAMES[word], []).append(entry)
+        if "train" in found and (len(found) > 1 or len(candidates) == 1):
+            chosen = found["train"] if split == "train" else found.get("test") or found.get("validation", [])
+            if len(chosen) > 1 and candidates is folders:
+                raise InputError(f"Several folders are named as the {split} split. Give the path of one.")
+            return chosen
+    return []
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -173,6 +184,8 @@ def _arrays(array: Array, labels: Array | None, reading: Reading, source: str, l
         labels = from_npy(Path(flag).read_bytes())
     if labels is not None and label is None:
         return datasets.labelled_arrays(array, labels, source)
+    if label is not None and reading.flags.rows == "samples" and array.ndim > 1:
+        return _leaves(list(array), source, label)
     flagged = flag or reading.flags.time or reading.flags.ids or reading.flags.channels
     if array.ndim == 2 and array.size and (flagged or (reading.labelled and label is None)):
         return table_records(Table(None, Block(array, range(len(array))), row_word="row"), reading, source, label)
@@ -181,11 +194,13 @@ def _arrays(array: Array, labels: Array | None, reading: Reading, source: str, l
             "The array has no labels. Give them as --label LABELS.npy, save both in an .npz, or put the "
             "samples in a folder per class."
         )
-    return _leaves(Unpacker(reading)(array) if reading.contract else array, source, label)
+    return _leaves(Unpacker(replace(reading, labelled=False))(array) if reading.contract else array, source, label)
 
 
 def _json(value: Any, reading: Reading, source: str, label: str | None) -> Iterator[Record]:
     needs_label = reading.labelled and label is None
+    if needs_label and _is_one_recording(value):
+        value = [value]
     if isinstance(value, dict) and "columns" not in value and (needs_label or not reading.contract):
         value = value.get("data", value.get("instances", value))
     if isinstance(value, list) and value and (needs_label or (isinstance(value[0], dict) and not reading.contract)):
@@ -193,10 +208,17 @@ def _json(value: Any, reading: Reading, source: str, label: str | None) -> Itera
     if isinstance(value, dict) and (needs_label or not reading.contract):
         return table_records(table_of_object(value), reading, source, label)
     if reading.contract:
-        return _leaves(Unpacker(reading)(value), source, label)
+        return _leaves(Unpacker(replace(reading, labelled=False))(value), source, label)
     if not isinstance(value, list):
         raise InputError("The JSON holds neither a list nor an object.")
     return _leaves(from_lists(value), source, label)
+
+
+def _is_one_recording(value: Any) -> bool:
+    """A label beside lists of numbers."""
+    items = list(value.values()) if isinstance(value, dict) else []
+    has_signal = any(isinstance(item, list) and item and not isinstance(item[0], dict) for item in items)
+    return has_signal and any(isinstance(item, str | int) for item in items)
 
 
 def _leaves(unpacked: Unpacked, source: str, label: str | None) -> Iterator[Record]:

@@ -61,10 +61,10 @@ def time_step(times: Array) -> float | None:
 
 
 def _tick(times: Array) -> float:
-    """The usual advance of the clock: the time step, or the clock's resolution if that is coarser."""
+    """The longest usual advance of the clock: its step, its resolution, or the pause between bursts."""
     steps = np.diff(times)
     advances = steps[steps > 0]
-    return float(np.quantile(advances, 0.5, method="lower")) if len(advances) else 0.0
+    return float(np.quantile(advances, 0.9, method="lower")) if len(advances) else 0.0
 
 
 def _check_values(series: Series, start: int, end: int) -> None:
@@ -106,8 +106,8 @@ def _check_times(series: Series, contract: SignalContract, start: int, end: int,
     if contract.time_step:
         steps = np.delete(np.diff(times), gaps(times, tick) - 1)
         expected = len(steps) * contract.time_step
-        # A clock coarser than the sampling can be off by one of its ticks.
-        slack = RATE_TOLERANCE * expected + (0 if steps.all() else tick)
+        # A coarse clock, or one that stamps in bursts, can be off by one of its ticks.
+        slack = RATE_TOLERANCE * expected + tick - steps.min(initial=tick)
         if abs(steps.sum() - expected) > slack and steps.any():
             raise InputError(
                 f"The sampling rate differs: rows are {steps.mean():.4g} apart in time, and the model was "

@@ -14,7 +14,7 @@ import pytest
 from convserve.training.dataset import gather
 from convserve.training.options import Options
 from rich.console import Console
-from support import encoded
+from support import encoded, tensor
 
 from convserve.errors import InputError
 from convserve.inputs.chunks import fit_chunks
@@ -216,3 +216,78 @@ def test_a_folder_of_photos(tmp_path):
     write(tmp_path / "2" / "phone.heic", b"\0\0\0\x18ftypheic" + bytes(40))
     with pytest.raises(InputError, match="2 of the 7 samples of class '2'"):
         gathered(tmp_path)
+
+
+@pytest.mark.parametrize("names", [("train.csv", "test.csv"), ("seg_train/a.csv", "seg_test/a.csv")])
+def test_a_test_split_is_never_trained_on(tmp_path, names):
+    write(tmp_path / names[0], CLEAN)
+    write(tmp_path / names[1], text([HEADER, *ROWS[:4]]))
+    write(tmp_path / names[1].replace("test", "submission"), text([HEADER, *ROWS[:2]]))
+    data = check(tmp_path, WIDE[:, None], LABELS)
+    assert len(list(read(tmp_path, Reading(data.contract, Limits(), labelled=True)))) == 4
+
+
+def test_headerless_tables_keep_their_trained_layout(tmp_path):
+    pixels = np.column_stack([np.zeros(12), RANDOM.integers(2, 255, (12, 14)), np.zeros(12)]).astype(int)
+    rows = [[index % 2, *row] for index, row in enumerate(pixels)]
+    images = pixels.reshape(12, 1, 4, 4).astype(np.float32) / 255
+    data = check(write(tmp_path / "flat.csv", text(rows)), images, ["0", "1"] * 6, label="0", size="4x4")
+    for table in (rows, pixels):
+        np.testing.assert_array_equal(tensor(text(table).encode(), data.contract), images)
+
+    log = [[step / 10, *RANDOM.normal(size=3), "ab"[step // 20]] for step in range(40)]
+    data = gathered(write(tmp_path / "log.csv", text(log)), time="0", label="4", channels="3,2,1", window=10)
+    np.testing.assert_array_equal(tensor(text(row[:4] for row in log).encode(), data.contract), data.samples)
+    reading = Reading(data.contract, Limits(), flags=Options(time="0", label="4").column_flags, labelled=True)
+    np.testing.assert_allclose(
+        next(read(tmp_path / "log.csv", reading)).read().values[:, :10], data.samples[0], rtol=1e-6
+    )
+
+
+def log_with(header, extra):
+    rows = [[*extra(step), step // 25, round(RANDOM.normal(), 3), "ab"[step // 25 % 2]] for step in range(100)]
+    return text([header.split(","), *rows])
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [
+        ("activityID", lambda step: step // 25 % 2),
+        ("packet_id", lambda step: step % 4),
+        ("ms", lambda step: step // 5 * 100 + step % 5),
+        ("time", lambda step: f"0 days 00:00:{step / 50:09.6f}"),
+        ("time", lambda step: f"{(step + 550) // 600}:{(step + 550) % 600 / 10:04.1f}"),
+        (
+            "timestamp",
+            lambda step: (datetime(2026, 1, 31, 12, 59, 20) + timedelta(seconds=step)).strftime("%m/%d/%Y %I:%M:%S %p"),
+        ),
+    ],
+)
+def test_ids_and_clocks_leave_the_windows_whole(tmp_path, name, cell):
+    log = write(tmp_path / "log.csv", log_with(f"{name},bout,x,label", lambda step: [cell(step)]))
+    data = gathered(log, window=10, channels="bout,x")
+    assert data.samples.shape == (8, 2, 10) and not np.ptp(data.samples[:, 0], axis=1).any()
+
+
+def test_other_ways_that_tools_write_tables(tmp_path):
+    x = RANDOM.normal(size=(12, 3)).round(3)
+    recordings = {
+        "T,NO,Id\n" + text(x): x,
+        "# x y z\n" + text(x, " "): x,
+        "0,1,2\n" + text((x * 900).astype(int)): (x * 900).astype(int),
+        text(x).replace("\n", ";\n"): x,
+        "0\n" + text(x[1:, :1]): np.vstack([[0], x[1:, :1]]),
+        json.dumps({"x": {str(step): value for step, value in enumerate(x[:, 0].tolist())}}, sort_keys=True): x[:, :1],
+    }
+    for index, (content, expected) in enumerate(recordings.items()):
+        for label in "ab":
+            write(tmp_path / str(index) / label / "1.txt", content)
+        check(tmp_path / str(index), [expected.T] * 2, ["a", "b"])
+    spectra = text([[*np.arange(20) * 2.5 + 900, "type"], *(row[1:] for row in ROWS)])
+    check(write(tmp_path / "spectra.csv", spectra), WIDE[:, None], LABELS)
+    for index, (recording, label) in enumerate(zip(RECORDINGS.tolist(), LABELS, strict=True)):
+        write(
+            tmp_path / "json" / f"{index:02}.json",
+            json.dumps({"label": label, **dict(zip("xyz", recording, strict=True))}),
+        )
+    check(tmp_path / "json", RECORDINGS, LABELS)

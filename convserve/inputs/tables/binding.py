@@ -1,19 +1,24 @@
 """The layout of a table that is given to a trained model. Named columns bind by name."""
 
 import math
+from collections.abc import Sequence
 
-from convserve.bundle.contract import Columns, ImageContract, Rows
+from convserve.bundle.contract import Column, Columns, ImageContract, Rows
 from convserve.errors import InputError
-from convserve.inputs.raw import ColumnFlags, Reading
-from convserve.inputs.tables.cells import text
-from convserve.inputs.tables.roles import Layout, assign_roles, guess_label, holds_labels, holds_text, listing
+from convserve.inputs.raw import Reading
+from convserve.inputs.tables.roles import Layout, assign_roles, guess_label, holds_labels, holds_text, listing, varies
 from convserve.inputs.tables.table import Table
 
 
 def bind_layout(table: Table, reading: Reading, needs_label: bool, source: str) -> Layout:
     stored = reading.columns
-    if stored and stored.width == table.width and not table.names and reading.flags == ColumnFlags():
-        return _as_stored(stored)
+    if (
+        stored
+        and stored.width
+        and not table.names
+        and (as_trained := _by_position(table, stored, reading, needs_label))
+    ):
+        return as_trained
     layout = assign_roles(table, reading, needs_label)
     by_name = bool(reading.flags.channels or (table.names and stored and stored.width is None))
     if layout.label is None:
@@ -34,14 +39,33 @@ def bind_layout(table: Table, reading: Reading, needs_label: bool, source: str) 
     return layout
 
 
-def _as_stored(stored: Columns) -> Layout:
-    return Layout(
-        stored.rows,
-        features=list(map(int, stored.features)),
-        label=None if stored.label is None else int(stored.label),
-        ids=list(map(int, stored.ids)),
-        time=None if stored.time is None else int(stored.time),
+def _by_position(table: Table, stored: Columns, reading: Reading, needs_label: bool) -> Layout | None:
+    """For a headerless table laid out as the training table was, with or without its label column."""
+    label = None if stored.label is None else int(stored.label)
+    lacks_label = label is not None and not needs_label and table.width + 1 == stored.width
+    if table.width != stored.width and not lacks_label:
+        return None
+    # A lone signal that is one step too long must not lose that step as a label.
+    if not (needs_label or lacks_label or label is None or len(table.head.cells) > 1 or holds_text(table, label)):
+        return None
+
+    def placed(columns: Sequence[Column | None]) -> list[int]:
+        found = [int(column) for column in columns if column is not None]
+        return [column - (lacks_label and column > (label or 0)) for column in found]
+
+    flags, given = reading.flags, assign_roles(table, reading, needs_label)
+    layout = Layout(
+        flags.rows or stored.rows,
+        features=given.features if flags.channels else placed(stored.features),
+        label=given.label if flags.label or lacks_label else label,
+        ids=given.ids or placed(stored.ids),
+        time=given.time if flags.time else next(iter(placed([stored.time])), None),
+        group=given.group,
     )
+    if set(layout.features) & layout.roles():
+        return None  # the flags describe another layout
+    layout.open_ended = layout.rows == "samples" and layout.features[-1] == table.width - 1 and not flags.channels
+    return layout
 
 
 def _rows(table: Table, layout: Layout, reading: Reading) -> Rows:
@@ -64,12 +88,12 @@ def _spare_label(table: Table, layout: Layout, reading: Reading) -> int | None:
     if contract is None or width < 2:
         return None
     ends = [end for end in (layout.features[0], layout.features[-1]) if holds_labels(table, end, reading.labels)]
+    ends = [end for end in ends if varies(table, end)] or ends
     one_too_many = width - 1 in (contract.shape[0], math.prod(contract.shape))
     for end in ends:
         # Numbers need more evidence than words: a signal one step too long may well begin with 0 or 1.
-        varied = len(set(map(text, table.head.cells[:, end]))) > 1
         if holds_text(table, end) or (len(ends) == 1 and len(table.head.cells) > 1 and one_too_many):
             return end
-        if end == 0 and varied and getattr(contract, "variable_length", None) and contract.shape[0] == 1:
+        if end == 0 and varies(table, end) and getattr(contract, "variable_length", None) and contract.shape[0] == 1:
             return end
     return None

@@ -15,6 +15,7 @@ COMMA_DECIMAL = re.compile(r"[-+]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?")
 COMMA_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 POINT_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
 UCR_LABEL = re.compile(r"-?\d\.\d{6,}e[+-]\d\d")
+ELAPSED = re.compile(r"(\d{1,5}) days? (.+)")
 LOCAL_DATE = re.compile(r"(\d{1,4})[./-](\d{1,2})[./-](\d{1,4})[ T,]*(.*)")
 
 
@@ -97,7 +98,9 @@ def _seconds(cell: object, day_first: bool) -> float:
 
 def _parse_moment(spelled: str, day_first: bool) -> datetime | time:
     with suppress(ValueError):
-        return datetime.fromisoformat(spelled)
+        return datetime.fromisoformat(spelled.removesuffix(" UTC"))
+    if elapsed := ELAPSED.fullmatch(spelled):  # as pandas writes a timedelta
+        return datetime.combine(date(1970, 1, 1) + timedelta(int(elapsed[1])), _parse_clock(elapsed[2]))
     if not (match := LOCAL_DATE.fullmatch(spelled)):
         return _parse_clock(spelled)
     a, b, c = map(int, match.groups()[:3])
@@ -106,4 +109,7 @@ def _parse_moment(spelled: str, day_first: bool) -> datetime | time:
 
 
 def _parse_clock(spelled: str) -> time:
-    return time.fromisoformat("0" + spelled if spelled[1:2] == ":" else spelled)
+    clock, _, half = spelled.upper().partition(" ")
+    clock = "0" + clock if clock[1:2] == ":" else clock
+    parsed = time.fromisoformat("00:" + clock if clock.count(":") == 1 and "." in clock else clock)  # mm:ss.0
+    return parsed.replace(hour=parsed.hour % 12 + 12 * (half == "PM")) if half in ("AM", "PM") else parsed

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from convserve.errors import InputError, LimitError
 from convserve.inputs.raw import Reading
-from convserve.inputs.tables.cells import COMMA_DECIMAL, COMMA_THOUSANDS
+from convserve.inputs.tables.cells import COMMA_DECIMAL, COMMA_THOUSANDS, is_number
 from convserve.inputs.tables.header import HEAD_ROWS, table_with_header
 from convserve.inputs.tables.table import MAX_COLUMNS, Table
 
@@ -29,8 +29,11 @@ def text_lines(stream: BinaryIO) -> Iterator[str]:
 
 def read_delimited(lines: Iterator[str], reading: Reading) -> Table:
     head = list(islice(lines, HEAD_ROWS))
-    separator = _separator([line for line in head if line.strip()])
-    table = table_with_header(_split(chain(head, lines), separator), reading)
+    separator = _separator([line.rstrip().removesuffix(";") for line in head if line.strip()])
+    lines = chain(_uncommented(head, separator), lines)
+    if separator == "," and head[-1].rstrip().endswith(";"):  # some loggers end each line so
+        lines = (line.rstrip().removesuffix(";") + "\n" for line in lines)
+    table = table_with_header(_split(lines, separator), reading)
     cells = [cell.strip() for cell in table.head.cells.flat[:20_000] if isinstance(cell, str) and "," in cell]
     table.decimal_comma = any(
         COMMA_DECIMAL.fullmatch(cell) and (separator == ";" or not COMMA_THOUSANDS.fullmatch(cell)) for cell in cells
@@ -52,9 +55,20 @@ def _separator(lines: list[str]) -> str | None:
     return None if len(last.split(maxsplit=1)) > 1 else ";"
 
 
+def _uncommented(head: list[str], separator: str | None) -> list[str]:
+    """Blank out leading comments, except a last one that names the columns, as numpy.savetxt writes."""
+    count = next((index for index, line in enumerate(head) if not line.startswith("# ")), 0)
+    if not count:
+        return head
+    names = head[count - 1][2:]
+    fits = len(names.split(separator, MAX_COLUMNS)) == len(head[count].split(separator, MAX_COLUMNS))
+    is_header = fits and is_number(head[count].split(separator, 1)[0] if head[count].strip() else "")
+    return [*["\n"] * (count - 1), names if is_header else "\n", *head[count:]]
+
+
 def _is_one_column_with_decimal_commas(lines: list[str]) -> bool:
     fractions = [line.strip() for line in lines[1:] if "," in line]
-    return "," not in lines[0] and all(map(COMMA_DECIMAL.fullmatch, fractions))
+    return "," not in lines[0] and not lines[0].startswith("#") and all(map(COMMA_DECIMAL.fullmatch, fractions))
 
 
 def _split(lines: Iterable[str], separator: str | None) -> Iterator[tuple[int, list[str]]]:

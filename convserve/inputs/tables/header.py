@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
+import numpy as np
+
 from convserve.errors import InputError
-from convserve.inputs.raw import Reading
+from convserve.inputs.raw import Array, Reading
 from convserve.inputs.tables import names
-from convserve.inputs.tables.cells import is_missing, is_number, text
+from convserve.inputs.tables.cells import is_missing, is_number, number, text
 from convserve.inputs.tables.table import Row, Table
 
 HEAD_ROWS = 50
@@ -22,7 +24,7 @@ Cells = Sequence[object]
 def table_with_header(rows: Iterable[tuple[int, Cells]], reading: Reading) -> Table:
     filled = ((line, cells) for line, cells in rows if not _is_decoration(cells))
     head = list(islice(filled, HEAD_ROWS))
-    header_at, data_at = _locate([cells[:JUDGED_COLUMNS] for _, cells in head], _expected_names(reading))
+    header_at, data_at = _locate([_judged(cells) for _, cells in head], _expected_names(reading))
     body = chain(head[data_at:], filled)
     if header_at is None:
         return Table.of_rows(None, ((line, _trimmed(cells)) for line, cells in body))
@@ -40,6 +42,15 @@ def _is_decoration(cells: Cells) -> bool:
                 return False
             return bool(RULE.fullmatch(cell)) or (cell.startswith("# ") and len(_trimmed(cells)) == 1)
     return True
+
+
+def _judged(cells: Cells) -> Cells:
+    """The first columns and the last, where a label is most often."""
+    return (
+        cells
+        if len(cells) <= JUDGED_COLUMNS
+        else [*cells[: JUDGED_COLUMNS - 1], *(cell for cell in cells[-1:] if not is_number(cell))]
+    )
 
 
 def _trimmed(cells: Cells) -> Cells:
@@ -80,7 +91,9 @@ def _locate(rows: list[Cells], expected: set[str]) -> tuple[int | None, int]:
         has_numbers = any(number_at[index][column] for column in numeric if column < len(row))
         has_words = not all(is_missing(cell) for cell in row) or set(row) <= {"", "-"}  # "-": no unit
         may_be_header = full and has_numbers and header is None and index + 1 < len(rows)
-        if may_be_header and (recognised(index) or _counts_columns(row, rows[index + 1])):
+        if may_be_header and (
+            recognised(index) or _counts_columns(row, rows[index + 1]) or _names_an_axis(rows, index)
+        ):
             return index, index + 1
         if (full and has_numbers) or not has_words:
             break
@@ -102,10 +115,25 @@ def _recurs(rows: list[Cells], index: int, column: int) -> bool:
 def _counts_columns(row: Cells, below: Cells) -> bool:
     """The header 0,1,2,... that pandas writes for unnamed columns."""
     counted = [text(cell) for cell in row if is_number(cell)]
-    if counted not in ([str(n) for n in range(start, start + len(counted))] for start in (0, 1)):
+    if len(counted) < 2 or counted not in ([str(n) for n in range(start, start + len(counted))] for start in (0, 1)):
         return False
-    fractions_below = any(is_number(cell) and not text(cell).lstrip("-").isdigit() for cell in below)
-    return (len(counted) >= 8 and row != below) or (counted[0] == "0" and fractions_below)
+    values = np.array([number(cell) for cell in below if is_number(cell)])
+    if len(counted) >= 8:
+        return not _is_monotonic(values)
+    stands_apart = not np.array_equal(values, np.rint(values)) or np.abs(values).max(initial=0) > 100
+    return counted[0] == "0" and bool(stands_apart)
+
+
+def _names_an_axis(rows: list[Cells], index: int) -> bool:
+    """Wavelengths or times in order, beside a word that is no class."""
+    axis, below = (np.array([number(cell) for cell in row if is_number(cell)]) for row in rows[index : index + 2])
+    words = [column for column, cell in enumerate(rows[index]) if not (is_number(cell) or is_missing(cell))]
+    is_named = bool(words) and len(rows) > 8 and not any(_recurs(rows, index, column) for column in words)
+    return is_named and len(axis) >= 8 and _is_monotonic(axis) and not _is_monotonic(below)
+
+
+def _is_monotonic(values: Array) -> bool:
+    return bool((values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all())
 
 
 def _under_header(body: Iterable[tuple[int, Cells]], header: Cells) -> Iterator[Row]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from convserve.bundle.contract import Column, Columns, Rows
 from convserve.errors import InputError
-from convserve.inputs.raw import Array, Reading, shorten
+from convserve.inputs.raw import Reading, shorten
 from convserve.inputs.tables.cells import is_missing, is_number, numbers, text
 from convserve.inputs.tables.roles import Layout, assign_roles, guess_label, holds_text, listing
 from convserve.inputs.tables.table import Table
@@ -29,9 +29,9 @@ def infer_layout(table: Table, reading: Reading, needs_label: bool, source: str)
         _check_features(table, layout)
     layout.rows = reading.flags.rows or _rows(table, layout, reading, needs_label)
     plain = not (table.names or layout.ids or reading.flags.channels) and layout.time is layout.group is None
-    if plain and layout.label in (None, 0, table.width - 1):
-        layout.open_ended = layout.rows == "samples" and not layout.label
-    elif layout.rows != "channels":
+    is_plain = plain and layout.label in (None, 0, table.width - 1)
+    layout.open_ended = is_plain and layout.rows == "samples" and not layout.label
+    if (reading.flags.label or not is_plain) and layout.rows != "channels":
         reading.columns = _stored(table, layout)
     return layout
 
@@ -53,15 +53,10 @@ def _check_features(table: Table, layout: Layout) -> None:
         steps = np.diff(values, axis=0)
     rises, falls = (steps > 0).sum(axis=0), (steps < 0).sum(axis=0)
     # An id never falls. A clock falls only where a new recording begins.
-    climbing = np.flatnonzero(((falls == 0) & (rises >= 3)) | (_evenly_stepped(steps) & (rises > 5 * falls)))
+    climbing = np.flatnonzero(((falls == 0) & (rises >= 3)) | (rises > 0.85 * len(steps)))
     if 0 < len(climbing) <= min(3, len(layout.features) - 1):
         column = layout.features[climbing[0]]
         raise LayoutError(f"{_sentence(table.column(column))} counts upwards, like an id or a time. {remedy}")
-
-
-def _evenly_stepped(steps: Array) -> Array:
-    even: Array = np.isclose(steps, steps[:1], rtol=0.01).mean(axis=0) > 0.8
-    return even
 
 
 def _rows(table: Table, layout: Layout, reading: Reading, labelled_by_column: bool) -> Rows:
@@ -71,14 +66,17 @@ def _rows(table: Table, layout: Layout, reading: Reading, labelled_by_column: bo
     if height == 1:
         return "samples"
     timed = layout.time is not None
+    numbered = _numbered_like_steps(table, layout)
     if not labelled_by_column:
-        if timed or (width <= height and width < 4 * WIDE):
+        if timed or (width <= height and width < 4 * WIDE and not numbered):
             return "steps"
-    elif width < WIDE and not _numbered_like_steps(table, layout):
+    elif (width < WIDE and not numbered) or _named_like_channels(table, layout):
         repeats = any(_mean_run(table, column) >= 4 for column in [layout.label, *layout.ids])
         return "steps" if repeats or timed else "samples"
-    elif not timed or _mean_run(table, layout.label) < 4:
-        return "samples"
+    else:
+        recordings = not numbered and any(_mean_run(table, column) >= 4 for column in layout.ids)
+        if not (timed or recordings) or _mean_run(table, layout.label) < 4:
+            return "samples"
     raise LayoutError(
         f"With {height} rows of {width} numbers, a row could be a whole sample or one time step. "
         "Say which with --rows samples, --rows steps or --rows channels."
@@ -89,6 +87,11 @@ def _numbered_like_steps(table: Table, layout: Layout) -> bool:
     if len(layout.features) < 8 or not table.names:
         return len(layout.features) >= 8 and layout.time is None and not layout.ids and layout.label == 0
     return all(re.fullmatch(r"(?i)(t|v|x|f|step|value)?[ _]?\d+", table.names[c]) for c in layout.features)
+
+
+def _named_like_channels(table: Table, layout: Layout) -> bool:
+    pattern = re.compile(r"(?i)(ch(an(nel)?)?|e[emc]g|sensor|electrode)[ _]?\d+")
+    return bool(table.names) and all(pattern.fullmatch((table.names or [])[c]) for c in layout.features)
 
 
 def _mean_run(table: Table, column: int | None) -> float:

@@ -56,7 +56,10 @@ class Log:
             if 2 * (finer.max() + 1) <= len(finer):
                 groups, used = finer, [*used, column]
         order = np.argsort(groups, kind="stable")
-        for rows in np.split(order, np.flatnonzero(np.diff(groups[order])) + 1):
+        cuts = np.diff(groups[order]) != 0
+        if self.times is None and 4 * np.count_nonzero(np.diff(groups)) < len(groups):
+            cuts |= np.diff(order) != 1  # an id that comes back later, with no clock to join it by, begins anew
+        for rows in np.split(order, np.flatnonzero(cuts) + 1):
             yield "/".join(self.texts[column][rows[0]] for column in sorted(used)), rows
 
     def series(self, rows: Array) -> Series:
@@ -72,7 +75,12 @@ class Log:
         return f"{place}, {self._table.cell(self._layout.features[channel], self._unreadable.get((row, channel)))}"
 
     def _is_counter(self, column: int) -> bool:
-        return bool(self._table.names and names.COUNTER.fullmatch(names.key(self._table.names[column])))
+        if self._table.names and names.COUNTER.fullmatch(names.key(self._table.names[column])):
+            return True
+        # A packet number that wraps around, unless rows share their times as interleaved recordings do.
+        rises = np.diff(numbers(self.texts[column][:1000], decimal_comma=False)) == 1
+        shared_times = self.times is not None and 4 * len(np.unique(self.times)) < 3 * len(self.times)
+        return bool(4 * rises.sum() >= 3 * len(rises) and not shared_times and not self._layout.ids_are_flagged)
 
 
 def _codes(values: Array) -> Array:

@@ -5,15 +5,15 @@ import unicodedata
 from functools import lru_cache
 
 LABEL = re.compile(r"labels?|class(es)?|target|category|activity|gesture|(class|label|activity)_?(name|label)")
-COUNTER = re.compile(r"|index|idx|unnamed_\d+|row|no|nr|step|frame|index_level_\d+")
+COUNTER = re.compile(r"|index|idx|unnamed_\d+|row|step|frame|index_level_\d+")
 ID = re.compile(
-    r"id|uuid|\w+_id|id_\w+|subject|user|participant|patient|session|trial|recording|series|device"
-    r"|sample|file(name)?|path|name"
+    r"id|uuid|\w+_id|id_\w+|(subject|user|class|activity)id|subject|user|person|participant|patient|session|trial|recording|series|device"
+    r"|sample|file(_?name)?|path|name"
 )
 REMARK = re.compile(r"(note|remark|comment|description)s?")
 TIME = re.compile(
     r"(t|ts|time|date|date_?time|elapsed|epoch)(_?(s|ms|us|ns|sec|seconds|utc))?"
-    r"|\w*time_?stamp\w*|seconds(_elapsed)?|millis(econds)?"
+    r"|\w*time_?stamp\w*|seconds(_elapsed)?|ms|millis(econds)?"
 )
 
 
@@ -23,9 +23,15 @@ def key(name: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).casefold()))
 
 
+@lru_cache(maxsize=4096)
+def words(name: str) -> str:
+    """As `key`, with camelCase taken apart: 'userId' is 'user_id'."""
+    return key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+
+
 def is_id(name: str) -> bool:
-    return bool(ID.fullmatch(key(name)) or COUNTER.fullmatch(key(name)))
+    return bool(ID.fullmatch(words(name)) or COUNTER.fullmatch(words(name)))
 
 
 def has_role(name: str) -> bool:
-    return is_id(name) or any(role.fullmatch(key(name)) for role in (LABEL, TIME, REMARK))
+    return is_id(name) or any(role.fullmatch(words(name)) for role in (LABEL, TIME, REMARK))

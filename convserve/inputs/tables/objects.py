@@ -36,7 +36,9 @@ def table_of_object(columns: dict[str, Any]) -> Table:
         names = [str(name) for name in columns["columns"]]
         return _in_order(names, _cells(enumerate(columns["data"]), names, "item"))
     lists = {
-        name: list(value.values()) if isinstance(value, dict) else value
+        name: [value[index] for index in sorted(value, key=lambda index: (len(index), index))]
+        if isinstance(value, dict)
+        else value
         for name, value in columns.items()
         if isinstance(value, list) or (isinstance(value, dict) and all(map(str.isdigit, value)))
     }

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -21,6 +22,7 @@ class Layout:
     ids: list[int] = field(default_factory=list)
     time: int | None = None
     group: int | None = None
+    ids_are_flagged: bool = False
     open_ended: bool = False
     """Rows may differ in length: the features run to the end of each."""
 
@@ -75,7 +77,7 @@ def some(columns: list[str]) -> str:
 def assign_roles(table: Table, reading: Reading, needs_label: bool) -> Layout:
     """The features are what --channels or the model names, or else every column that has no role."""
     finder, flags, stored = Finder(table), reading.flags, reading.columns
-    layout = Layout()
+    layout = Layout(ids_are_flagged=bool(flags.ids))
     if flags.channels:
         layout.features = [finder.flagged("--channels", column) for column in flags.channels]
     elif table.names and stored and stored.width is None:
@@ -93,6 +95,11 @@ def assign_roles(table: Table, reading: Reading, needs_label: bool) -> Layout:
         raise InputError(f"A channel cannot have another role too: {table.column(both[0])}.")
     taken = {layout.label, layout.time, *layout.ids, *layout.features}
     free = {index: name for index, name in enumerate(table.names or ()) if index not in taken}
+    free = {
+        index: name
+        for index, name in free.items()
+        if not (names.has_role(name) and _is_measurement(table, index, name))
+    }
     _assign_by_name(layout, free, needs_label)
     if not layout.features:
         aside = layout.roles() | {index for index, name in free.items() if names.has_role(name)}
@@ -115,7 +122,7 @@ def _find_features(table: Table, finder: Finder, stored: Columns) -> list[int]:
 
 
 def _assign_by_name(layout: Layout, free: dict[int, str], needs_label: bool) -> None:
-    keys = {index: names.key(name) for index, name in free.items()}
+    keys = {index: names.words(name) for index, name in free.items()}
     if layout.label is None:
         labels = [index for index, key in keys.items() if names.LABEL.fullmatch(key)]
         if needs_label and len(labels) > 1:
@@ -143,7 +150,7 @@ def guess_label(table: Table, layout: Layout, reading: Reading, source: str) -> 
         ends = dict.fromkeys(layout.features[:1] + layout.features[-1:])
         candidates = [end for end in ends if _lacks_fractions(table, end)]
     tests = [
-        lambda column: holds_labels(table, column, reading.labels),
+        lambda column: holds_labels(table, column, reading.labels) and varies(table, column),
         lambda column: holds_text(table, column) and 2 * len(set(map(text, cells[:, column]))) <= len(cells),
         lambda column: column == 0 and source.rpartition(".")[0].upper().endswith(("_TRAIN", "_TEST")),  # UCR
     ]
@@ -156,6 +163,18 @@ def guess_label(table: Table, layout: Layout, reading: Reading, source: str) -> 
 
 def holds_labels(table: Table, column: int, labels: tuple[str, ...]) -> bool:
     return set(map(text, table.head.cells[:, column])) <= set(labels)
+
+
+def varies(table: Table, column: int) -> bool:
+    return len(set(map(text, table.head.cells[:, column]))) > 1
+
+
+def _is_measurement(table: Table, column: int, name: str) -> bool:
+    """T may be a temperature and Id a current: fractions that go up and down are no clock and no id."""
+    if len(name) > 2 or holds_text(table, column) or _lacks_fractions(table, column):
+        return False
+    values = [number(cell, table.decimal_comma) for cell in table.head.cells[:200, column]]
+    return 5 * sum(later < earlier for earlier, later in pairwise(values)) > len(values)
 
 
 def _lacks_fractions(table: Table, column: int) -> bool:
