@@ -1,5 +1,6 @@
 """A bundle to a .mar that carries the runtime's own source, so TorchServe needs no convserve."""
 
+import ast
 import json
 import re
 import zipfile
@@ -10,6 +11,7 @@ from pathlib import Path
 import convserve
 from convserve.bundle.manifest import MANIFEST, ONNX, TORCHSCRIPT, Bundle
 from convserve.engines import Device, Format
+from convserve.errors import InputError
 from convserve.predictor import MAX_BATCH
 
 RUNTIME_PACKAGES = ("bundle", "engines", "inputs")
@@ -33,12 +35,18 @@ def write_archive(
     workers: int = 1,
     handler: Path | None = None,
 ) -> None:
-    models = {"onnx": [ONNX], "torchscript": [TORCHSCRIPT]}.get(format, [ONNX, TORCHSCRIPT])
+    models = {"onnx": [ONNX], "torchscript": [TORCHSCRIPT]}.get(format) or [
+        file for file in (ONNX, TORCHSCRIPT) if file in bundle.manifest.files
+    ]
     members = {f"bundle/{file}": bundle.read(file) for file in models}
     members[f"bundle/{MANIFEST}"] = (bundle.folder / MANIFEST).read_bytes()
     members |= _runtime_source()
     if handler:
         members[CUSTOM_HANDLER] = handler.read_bytes()
+        try:
+            ast.parse(members[CUSTOM_HANDLER])
+        except (SyntaxError, ValueError) as error:
+            raise InputError(f"{handler} is not Python: {error}") from None
     members["requirements.txt"] = "".join(f"{line}\n" for line in requirements(format)).encode()
     members["model-config.yaml"] = _model_config(format, device, workers).encode()
     members["MAR-INF/MANIFEST.json"] = json.dumps(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convserve.bundle.contract import Stored
-from convserve.bundle.manifest import MANIFEST, Bundle, Manifest, read_stored
+from convserve.bundle.manifest import MANIFEST, ONNX, TORCHSCRIPT, Bundle, Manifest, read_stored
 from convserve.errors import BundleError, InputError, ModelNotFoundError, VersionNotFoundError
 
 # TorchServe's rule for names. It admits no path separator and no leading dot.
@@ -47,9 +47,16 @@ def check_name(name: str) -> None:
 class Store:
     def __init__(self, root: str | Path) -> None:
         self.root = Path(root)
+        if self.root.is_file():
+            raise InputError(f"The store, {root}, is a file. It must be a folder.")
 
     def names(self) -> list[str]:
-        return [name for name in _subfolders(self.root) if self.versions(name)]
+        """One that cannot be read is listed too, so that opening it says why."""
+        return [
+            name
+            for name in _subfolders(self.root)
+            if not os.access(self.root / name, os.R_OK | os.X_OK) or self.versions(name)
+        ]
 
     def versions(self, name: str) -> list[str]:
         """Oldest first."""
@@ -82,6 +89,8 @@ class Store:
         return Bundle.open(name, version, self.root / name / version)
 
     def promote(self, bundle: Bundle) -> None:
+        for file in bundle.manifest.files.keys() & {ONNX, TORCHSCRIPT}:
+            bundle.read(file)  # a damaged version must not become the default
         with self._locked(bundle.name):
             self._write_default(bundle.name, Default(version=bundle.version, pinned=True))
 
@@ -143,9 +152,12 @@ class Store:
 
 
 def _subfolders(folder: Path) -> list[str]:
-    if not folder.is_dir():
+    try:
+        return sorted(entry.name for entry in folder.iterdir() if NAME.fullmatch(entry.name) and entry.is_dir())
+    except (FileNotFoundError, NotADirectoryError):
         return []
-    return sorted(entry.name for entry in folder.iterdir() if NAME.fullmatch(entry.name) and entry.is_dir())
+    except OSError as error:
+        raise BundleError(f"Cannot read {folder}: {error.strerror}.") from None
 
 
 def write_durably(path: Path, content: bytes) -> None:

@@ -27,6 +27,8 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    for variable in [name for name, value in os.environ.items() if name.startswith("CONVSERVE_") and not value]:
+        del os.environ[variable]  # as Compose passes one that is not set
     app = App(
         name="convserve",
         help="Train a LeNet or a 1D-CNN on your own files, then serve it.",

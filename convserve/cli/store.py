@@ -1,7 +1,8 @@
 import sys
 from pathlib import Path
 
-from convserve.bundle.store import Store
+from convserve.bundle.manifest import Bundle
+from convserve.bundle.store import Default, Store
 from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
 from convserve.errors import BundleError, InputError
 
@@ -10,28 +11,38 @@ def models(*, store: StoreFlag = DEFAULT_STORE) -> None:
     """List the models and versions in the store."""
     shelf = Store(store)
     rows = [["MODEL", "DEFAULT", "INPUT", "CLASSES", "VALIDATION", "CREATED"]]
+    problems = []
     for name in shelf.names():
-        for version in shelf.versions(name):
+        try:
+            default, versions = shelf.default(name), shelf.versions(name)
+        except (BundleError, OSError) as error:
+            problems.append(f"Error: {error}")
+            continue
+        for version in versions:
             try:
-                default, manifest = shelf.default(name), shelf.open(name, version).manifest
+                rows.append(_row(shelf.open(name, version), default))
             except BundleError as error:
-                print(f"Error: {error}", file=sys.stderr)
-                continue
-            accuracy = manifest.metrics.get("validation_accuracy")
-            rows.append([
-                f"{name}:{version}",
-                "" if version != default.version else "pinned" if default.pinned else "yes",
-                f"{manifest.input.kind} {'x'.join(map(str, manifest.input.shape))}",
-                str(len(manifest.labels)),
-                "" if accuracy is None else f"{accuracy:.2%}",
-                manifest.created,
-            ])  # fmt: skip
-    if len(rows) == 1:
+                problems.append(f"Error: {error}")
+    if len(rows) > 1:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), sep="\n")
+    elif not problems:
         print(f"There are no models in {store}. Make one with convserve train or convserve demo.")
-        return
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    if problems:
+        sys.exit("\n".join(problems))
+
+
+def _row(bundle: Bundle, default: Default) -> list[str]:
+    manifest = bundle.manifest
+    accuracy = manifest.metrics.get("validation_accuracy")
+    return [
+        str(bundle),
+        "" if bundle.version != default.version else "pinned" if default.pinned else "yes",
+        f"{manifest.input.kind} {'x'.join(map(str, manifest.input.shape))}",
+        str(len(manifest.labels)),
+        "" if accuracy is None else f"{accuracy:.2%}",
+        manifest.created,
+    ]
 
 
 def promote(

@@ -27,7 +27,9 @@ Path = tuple[str, ...]
 
 @lru_cache(maxsize=256)
 def path_of(target: bytes) -> Path:
-    return tuple(unquote(part) for part in target.partition(b"?")[0].split(b"/") if part)
+    parts = target.partition(b"?")[0].split(b"/")
+    is_absolute = parts[0].endswith(b":")  # as sent to a proxy
+    return tuple(unquote(part) for part in parts[3 * is_absolute :] if part)
 
 
 def query_of(request: Request) -> dict[str, list[str]]:

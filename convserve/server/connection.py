@@ -67,22 +67,8 @@ class Connection(asyncio.Protocol):
         del self._parser  # it refers back to this connection
 
     def data_received(self, data: bytes) -> None:
-        if self._discarding or self._gone:
-            return
-        was_in_head = self._in_head and self._receiving
-        try:
-            self._parser.feed_data(data)
-            if was_in_head and self._in_head and self._receiving:  # the parser buffers an unfinished header
-                self._count_head(len(data))
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            cause = error.__context__
-            self._refuse(
-                cause if isinstance(cause, ConvserveError) else InputError(f"This is not valid HTTP: {error}.")
-            )
-        except ConvserveError as error:
-            self._refuse(error)
+        while data and not (self._discarding or self._gone):
+            data = self._parse(data)
         self._advance()
 
     def eof_received(self) -> bool:
@@ -147,27 +133,46 @@ class Connection(asyncio.Protocol):
         if self._since < since and not (self._answering or self._backlog or self._receiving):
             self._transport.close()
 
-    # Answering
+    # Parsing and answering
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what must be parsed again."""
+        was_in_head, again = self._in_head and self._receiving, b""
+        try:
+            self._parser.feed_data(data)
+            if was_in_head and self._in_head and self._receiving:  # the parser buffers an unfinished header
+                self._count_head(len(data))
+        except httptools.HttpParserUpgrade as upgrade:
+            again = self._without_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            self._refuse(
+                cause if isinstance(cause, ConvserveError) else InputError(f"This is not valid HTTP: {error}.")
+            )
+        except ConvserveError as error:
+            self._refuse(error)
+        return again
 
     def _is_gone(self) -> bool:
-        return self._gone
+        """A client that has closed looks like one that has only stopped sending. Neither gets costly work."""
+        return self._gone or self._closing
 
     def _count_head(self, size: int) -> None:
         self._head_bytes += size
         if self._head_bytes > MAX_HEAD_BYTES:
             raise LimitError(f"The URL and headers take more than {MAX_HEAD_BYTES:,} bytes.")
 
-    def _decline_upgrade(self, rest: bytes) -> None:
+    def _without_upgrade(self, rest: bytes) -> bytes:
         """Java's client and curl --http2 offer HTTP/2. The parser then skips the body, so parse it again."""
         method, target, headers = self._parser.get_method(), self._target, self._headers
         if headers.pop(b"upgrade", None) is None:
-            return self._refuse(InputError("This server is not a proxy."))
+            self._refuse(InputError("This server is not a proxy."))
+            return b""
         headers.pop(b"expect", None)
         lines = [b"%s %s HTTP/1.1" % (method, target), *(b"%s: %s" % header for header in headers.items())]
         self._parser = httptools.HttpRequestParser(self)
         self._start_request()
-        self._loop.call_soon(self.data_received, b"\r\n".join([*lines, b"", rest]))
-        return None
+        return b"\r\n".join([*lines, b"", rest])
 
     def _refuse(self, error: ConvserveError) -> None:
         self._discarding, self._receiving = True, False

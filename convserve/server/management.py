@@ -211,7 +211,7 @@ class ManagementApi(_SupervisorApi):
         default = registry.store.default(name).version if versions else None
         if (version := version or default) not in versions or version is None:
             registry.open(name, version)  # raises the right kind of 404; a damaged version can still be removed
-        if version == default and len(versions) > 1:
+        if version in (default, dict(registry.last_served).get(name)) and len(versions) > 1:
             raise ForbiddenError(f"Cannot remove default version for model {name}")
         await self._set_unregistered(registry.unregistered | {(name, str(version))})
         if len(versions) == 1:

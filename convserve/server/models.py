@@ -1,6 +1,7 @@
 """The models that one worker has loaded. The event loop only looks them up; threads load them."""
 
 import threading
+from contextlib import suppress
 
 from convserve.bundle.manifest import Bundle
 from convserve.errors import BundleError, ConvserveError
@@ -43,17 +44,23 @@ class Models:
         """Follow the store. While a new default cannot be loaded, the old one serves on."""
         with self._lock:
             self.registry, problems = registry, {}
-            self._others = {key: model for key, model in self._others.items() if key not in registry.unregistered}
-            self.defaults = {
-                name: model
-                for name, model in self.defaults.items()
-                if (name, model.bundle.version) not in registry.unregistered
-            }
-            for name in registry.names():
+            names = registry.names()
+
+            def stays(model: Model) -> bool:
+                # A store that has vanished whole is a lost mount, not an order to stop.
+                is_deleted = model.bundle.name not in names and registry.root.is_dir()
+                return not is_deleted and (model.bundle.name, model.bundle.version) not in registry.unregistered
+
+            self._others = {key: model for key, model in self._others.items() if stays(model)}
+            self.defaults = {name: model for name, model in self.defaults.items() if stays(model)}
+            for name in names:
                 try:
                     self._follow_default(name)
                 except ConvserveError as error:
                     problems[name] = str(error)
+                    if name not in self.defaults and (version := dict(registry.last_served).get(name)):
+                        with suppress(ConvserveError):
+                            self.defaults = self.defaults | {name: self._load(registry.open(name, version))}
             self.problems = problems
 
     def _follow_default(self, name: str) -> Model:

@@ -2,16 +2,22 @@
 
 import asyncio
 import multiprocessing
+import signal
 import socket
+from dataclasses import replace
 from datetime import UTC, datetime
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection as Pipe
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from convserve.errors import ConvserveError
 from convserve.server.logs import log
 from convserve.server.metrics import Snapshot, add_up
 from convserve.server.registry import Registry
 from convserve.server.settings import Settings
+
+HUNG_SECONDS = 60
+STOP_SECONDS = 28
 
 
 class Order(NamedTuple):
@@ -41,20 +47,28 @@ class Worker:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=_work, args=(settings, listening, threads, registry, theirs))
-        self.process.start()
+        # Workers inherit a blocked SIGINT, since the supervisor turns Ctrl-C into SIGTERM.
+        resource_tracker.ensure_running()  # starting it would unblock the signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            self.process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         theirs.close()
         self.started = datetime.now(UTC)
         self.status: Status | None = None  # None until it serves
         self.turn = asyncio.Lock()
 
     async def ask(self, order: Order) -> Status | None:
-        """None if the worker has died."""
+        """None if the worker has died. One that hangs is killed, and so replaced."""
         async with self.turn:
             try:
                 self._pipe.send(order)
-                await _readable(self._pipe.fileno())
+                await asyncio.wait_for(_readable(self._pipe.fileno()), HUNG_SECONDS)
                 self.status = cast(Status, self._pipe.recv())
-            except (EOFError, OSError):
+            except (EOFError, OSError) as error:
+                if isinstance(error, TimeoutError):
+                    self.process.kill()
                 return None
             return self.status
 
@@ -99,7 +113,10 @@ class Pool:
 
     async def tell(self, order: Order) -> list[Status]:
         """Returns once every living worker has done it."""
-        return list(filter(None, await asyncio.gather(*(worker.ask(order) for worker in self.workers.values()))))
+        statuses = list(filter(None, await asyncio.gather(*(worker.ask(order) for worker in self.workers.values()))))
+        served = dict(self.registry.last_served) | {name: v for status in statuses for name, v in status.served.items()}
+        self.registry = replace(self.registry, last_served=tuple(served.items()))
+        return statuses
 
     async def statuses(self) -> list[Status]:
         """Fresh ones, except from workers that are busy loading a model."""
@@ -110,13 +127,19 @@ class Pool:
         living = [worker.status.metrics for worker in self.workers.values() if worker.status]
         return add_up(snapshot.items() for snapshot in [self._retired, *living])
 
-    async def stop(self) -> None:
+    async def stop(self, hurry: asyncio.Event) -> None:
+        """Let the workers drain, unless that takes too long or `hurry` is set."""
         leaving, self.workers = list(self.workers.values()), {}
         for listening in self._sockets:
             listening.close()
         for worker in leaving:
             worker.process.terminate()
-        await asyncio.gather(*self._keepers)
+        drained = asyncio.gather(*self._keepers)
+        waits: list[asyncio.Future[Any]] = [drained, asyncio.create_task(hurry.wait())]
+        await asyncio.wait(waits, timeout=STOP_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        for worker in leaving:
+            worker.process.kill()
+        await drained
 
     def _start(self, slot: int) -> Worker:
         listening = self._sockets[slot % len(self._sockets)]

@@ -12,6 +12,8 @@ from convserve.errors import ModelNotFoundError, VersionNotFoundError
 class Registry:
     root: Path
     unregistered: frozenset[tuple[str, str]] = frozenset()
+    last_served: tuple[tuple[str, str], ...] = ()
+    """What a new worker falls back on while a default is damaged, so that it agrees with the others."""
 
     @property
     def store(self) -> Store:
@@ -21,7 +23,8 @@ class Registry:
         return [version for version in self.store.versions(name) if (name, version) not in self.unregistered]
 
     def names(self) -> list[str]:
-        return [name for name in self.store.names() if self.versions(name)]
+        touched = {name for name, _ in self.unregistered}
+        return [name for name in self.store.names() if name not in touched or self.versions(name)]
 
     def open(self, name: str, version: str | None = None) -> Bundle:
         if not self.versions(name):

@@ -28,6 +28,7 @@ THREADS = 3
 PARSED_PER_BYTE = 10  # memory that a byte of JSON or CSV takes once parsed
 QUEUED_BODY_BYTES = 256 * MIB
 
+GONE = Reply.of_error(UnavailableError("The client closed the connection while its request was queued."))
 T = TypeVar("T")
 
 
@@ -85,7 +86,7 @@ class Scheduler:
         def attempt() -> Callable[[], None]:
             try:
                 if exchange.request.is_abandoned():
-                    raise UnavailableError("The client has gone.")
+                    return partial(exchange.respond, GONE)
                 return partial(then, work())
             except Exception as error:  # let go here, or its frames would hold the body until a collection
                 return partial(exchange.respond, failure(error))
@@ -107,20 +108,17 @@ class Scheduler:
 
     def _flush(self, model: Model) -> None:
         if model in self._busy or model not in self._waiting:
-            return
+            return None
         jobs = self._waiting.pop(model)
-        wanted = [job for job in jobs if not job.exchange.request.is_abandoned()]
-        batch, later = wanted[:MAX_BATCH], wanted[MAX_BATCH:]
-        self.queued -= len(jobs) - len(wanted)
-        if later:
+        if later := jobs[MAX_BATCH:]:
             self._waiting[model] = later
-        if batch and model.batch_seconds > INLINE_BATCH_SECONDS:
-            self._busy.add(model)
-            # Not the pool of large requests, or those would hold up this model's small ones.
-            future = self._loop.run_in_executor(None, _run, model, batch)
-            future.add_done_callback(lambda done: self._finish(model, done.result()))
-        elif batch:
-            self._finish(model, _run(model, batch))
+        if model.batch_seconds <= INLINE_BATCH_SECONDS:
+            return self._finish(model, _run(model, jobs[:MAX_BATCH]))
+        self._busy.add(model)
+        # Not the pool of large requests, or those would hold up this model's small ones.
+        future = self._loop.run_in_executor(None, _run_unless_abandoned, model, jobs[:MAX_BATCH])
+        future.add_done_callback(lambda done: self._finish(model, done.result()))
+        return None
 
     def _finish(self, model: Model, outcome: Outcome) -> None:
         self._busy.discard(model)
@@ -153,6 +151,17 @@ def _run(model: Model, jobs: list[Job]) -> Outcome:
     except Exception as error:
         return Outcome(exchanges, [failure(error)] * len(jobs), [], started)
     return Outcome(exchanges, replies, [next(iter(ranking)) for ranking in rankings], started)
+
+
+def _run_unless_abandoned(model: Model, jobs: list[Job]) -> Outcome:
+    wanted, gone = [], []
+    for job in jobs:
+        if job.exchange.request.is_abandoned():
+            gone.append(job.exchange)
+        else:
+            wanted.append(job)
+    done = _run(model, wanted) if wanted else Outcome([], [], [], perf_counter())
+    return done._replace(exchanges=done.exchanges + gone, replies=done.replies + [GONE] * len(gone))
 
 
 def _deliver(outcome: Outcome) -> None:

@@ -6,6 +6,7 @@ import signal
 
 import uvloop
 
+from convserve.bundle.store import Store
 from convserve.cpus import cpu_budget
 from convserve.engines import resolve_device
 from convserve.errors import ConvserveError
@@ -22,6 +23,7 @@ POLL_SECONDS = 1
 
 def run(settings: Settings, greeting: str = "") -> None:
     settings.check()
+    Store(settings.store).names()  # fails now if the store cannot be read
     cpus = cpu_budget()
     size = settings.workers or (1 if resolve_device(settings.device) == "cuda" else min(cpus, MOST_WORKERS))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -34,9 +36,9 @@ def run(settings: Settings, greeting: str = "") -> None:
 
 
 async def _supervise(settings: Settings, pool: Pool, greeting: str) -> None:
-    stop, metrics = asyncio.Event(), Metrics()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop, hurry, metrics = asyncio.Event(), asyncio.Event(), Metrics()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
     listeners = [Listener(ManagementApi(settings, metrics, pool)), Listener(MetricsApi(settings, metrics, pool))]
     try:
         for offset, listener in enumerate(listeners, 1):
@@ -51,9 +53,10 @@ async def _supervise(settings: Settings, pool: Pool, greeting: str) -> None:
         print(greeting, end="\n" * bool(greeting), flush=True)
         follower = asyncio.create_task(_follow_store(pool))
         await stop.wait()
+        logs.log("draining")
         follower.cancel()
     finally:
-        await pool.stop()
+        await pool.stop(hurry)
     await asyncio.gather(*(listener.drain() for listener in listeners))
 
 

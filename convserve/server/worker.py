@@ -22,11 +22,11 @@ from convserve.server.settings import Settings
 
 
 def work(settings: Settings, listening: socket.socket, threads: int, registry: Registry, pipe: Pipe) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor turns Ctrl-C into SIGTERM
     sys.setswitchinterval(0.0005)  # how long the loop may wait for a thread with a large request
     logs.start_writer()
     models = Models(settings, threads, registry)
-    models.refresh(registry)
+    with suppress(ConvserveError, OSError):  # the supervisor hears of it at the next refresh
+        models.refresh(registry)
     gc.freeze()  # start-up objects never die, so collections need not visit them
     uvloop.run(_serve(settings, listening, models, pipe))
     logs.flush()

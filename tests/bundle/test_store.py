@@ -34,6 +34,14 @@ def test_a_rollback_survives_retraining(shelf):
     assert Store(shelf.root).open("motion").version == "1"
 
 
+def test_a_damaged_version_cannot_be_promoted(shelf):
+    bundle = republish(shelf, promote=False).bundle
+    (bundle.folder / "model.onnx").write_bytes(b"half")
+    with pytest.raises(BundleError, match="checksum"):
+        shelf.promote(bundle)
+    assert shelf.open("motion").version == "1"
+
+
 def test_a_first_version_can_be_held_back(shelf):
     republish(shelf, "other", promote=False)
     with pytest.raises(ModelNotFoundError, match="promote other:1"):

@@ -43,6 +43,14 @@ def test_chunked_expect_and_upgrade(server):
     assert statuses(exchange(server, upgrade[:-100], upgrade[-100:], message())) == [200, 200]
 
 
+def test_large_bodies_with_an_upgrade_offer(server):
+    offer = message(PNG + bytes(2_000_000), headers="Connection: Upgrade\r\nUpgrade: h2c\r\n")
+    with socket.create_connection(("127.0.0.1", server.port), timeout=20) as client:
+        for _ in range(3):
+            client.sendall(offer)
+            assert statuses(client.recv(65536)) == [200]
+
+
 def test_methods(server):
     assert requests.get(f"{server.url}/predictions/digits").status_code == 405
     assert exchange(server, b"HEAD /ping HTTP/1.0\r\n\r\n").endswith(b"\r\n\r\n")

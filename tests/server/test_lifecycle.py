@@ -38,6 +38,11 @@ def test_the_server_follows_the_store(own_store):
         (own_store / "motion/default.json").write_text('{"version": "3"}')
         eventually(lambda: "manifest.json" in server.output())
         assert version() == "2"
+        workers(server)[0].kill()
+        eventually(lambda: "starting another" in server.output())
+        assert version() == "2"
+        shutil.rmtree(own_store / "digits")
+        eventually(lambda: "digits" not in requests.get(f"{server.url}/v1/models").text)
         Store(own_store).promote(Store(own_store).find("motion:1"))
         eventually(lambda: version() == "1")
 
