@@ -42,6 +42,8 @@ def test_predict_goes_on_past_a_bad_file(cli, store, tmp_path):
         (["train", TRAIN, "--name", "m", "--handwriting"], "does not apply"),
         (["train", TRAIN, "--name", "m", "--size", "big"], "HEIGHTxWIDTH"),
         (["train", TRAIN, "--name", "m", "--epochs", 0], "epochs"),
+        (["train", TRAIN, "--name", "m", "--test", SEVEN], "Got an image"),
+        (["archive", "digits", "--handler", WALKING.with_name("README.md")], "not Python"),
         (["serve", "--host", "0.0.0.0"], "CONVSERVE_API_KEY"),
         (["torchserve", "--host", "0.0.0.0"], "CONVSERVE_API_KEY"),
         (["serve", "--tls-cert", SEVEN], "--tls-key"),

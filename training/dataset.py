@@ -64,6 +64,15 @@ def gather(path: Path, options: Options, console: Console) -> Dataset:
     )
 
 
+def check_test_data(path: Path, data: Dataset, options: Options) -> None:
+    """Find out before training, not after it, that the test data does not suit the model."""
+    reading = Reading(data.contract, Limits.for_own_files(), data.labels, options.column_flags, labelled=True)
+    rows = next(fit_chunks(read(path, reading), data.contract), [])
+    if not any(row.label and not isinstance(row.sample, InputError) for row in rows):
+        reason = rows[0].sample if rows and isinstance(rows[0].sample, InputError) else NO_LABEL
+        raise InputError(f"--test {path}: {reason}")
+
+
 def _report(
     contract: ImageContract | SignalContract, counts: Counter[str], problems: list[str], console: Console
 ) -> None:

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from convserve.bundle.manifest import MANIFEST
 from convserve.errors import InputError
 
 from . import torchscript
@@ -100,6 +101,8 @@ def _read_mar(path: Path) -> Foreign:
             Path(scratch) / Path(described.get("serializedFile") or "").name,
             Path(scratch) / "index_to_name.json",
         )
+        if (Path(scratch) / "bundle" / MANIFEST).is_file():
+            raise InputError(f"{path.name} was made by convserve. Unzip its bundle/ folder to STORE/NAME/VERSION.")
         if not weights.is_file() or "MAR-INF/MANIFEST.json" in _members(weights):
             raise InputError(
                 f"{path.name} has no serialized model. Only its handler can load it, and that is never run."

@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from torch import nn
 
-from convserve.bundle.store import Publication, check_name
+from convserve.bundle.store import Publication, Store, check_name
 from convserve.engines import Device, resolve_device
 from convserve.engines.torchscript import torch_device
 from convserve.errors import InputError
@@ -25,7 +25,7 @@ from . import checkpoint as checkpoints
 from .augment import add_lead_ins
 from .calibration import LEAST_SAMPLES, calibrate
 from .checkpoint import Checkpoint, Progress
-from .dataset import Dataset, gather
+from .dataset import Dataset, check_test_data, gather
 from .exporting import export
 from .loop import Trainer, diverged, logits_of, tune_process
 from .modules import Normalise
@@ -62,13 +62,17 @@ def train(
     """Train on `data` and publish the next version of `name`. `options` are the flags of `convserve train`."""
     settings = Options.checked(options, recipe)
     check_name(name)
+    Store(store).root.mkdir(parents=True, exist_ok=True)
     if test and not locate(test).exists():
         raise InputError(f"{test}: No such file or folder.")
     console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
     target = torch_device(resolve_device(device))
     tune_process()
 
-    run = Run(gather(locate(data), settings, console), settings, target, Path(runs) / name, console)
+    dataset = gather(locate(data), settings, console)
+    if test:
+        check_test_data(locate(test), dataset, settings)
+    run = Run(dataset, settings, target, Path(runs) / name, console)
     run.fit()
     validation = run.validate()
     run.finish()

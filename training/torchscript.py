@@ -2,6 +2,7 @@
 
 import io
 import warnings
+import zipfile
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ def to_onnx(module: nn.Module, example: torch.Tensor) -> bytes:
 
 
 def _saved(module: nn.Module) -> bytes:
-    stream = io.BytesIO()
-    jit.save(module, stream)
-    return stream.getvalue()
+    """Without the debug records, which hold stack traces with paths of the training machine."""
+    whole, stripped = io.BytesIO(), io.BytesIO()
+    jit.save(module, whole)
+    with zipfile.ZipFile(whole) as source, zipfile.ZipFile(stripped, "w") as target:
+        for name in source.namelist():
+            if not name.endswith(".debug_pkl"):
+                target.writestr(zipfile.ZipInfo(name), source.read(name))
+    return stripped.getvalue()

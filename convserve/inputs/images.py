@@ -55,13 +55,9 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # ma
 
 def check_image(content: bytes, limits: Limits) -> ImageFile:
     """Read the header only."""
-    if plain := _plain_png(content):
-        width, height = plain[1]
-    elif content.startswith(b"GIF"):  # Pillow fills a buffer of the declared size as it opens a GIF
+    if content.startswith(b"GIF"):  # Pillow fills a buffer of the declared size as it opens a GIF
         limits.check("max_pixels", _gif_screen_pixels(content), "pixels")
-        width, height = _open(content).size
-    else:
-        width, height = _open(content).size
+    width, height = plain[1] if (plain := _plain_png(content)) else _open(content).size
     limits.check("max_pixels", width * height, "pixels")
     return ImageFile(content, width * height)
 

@@ -284,7 +284,7 @@ def test_other_ways_that_tools_write_tables(tmp_path):
             write(tmp_path / str(index) / label / "1.txt", content)
         check(tmp_path / str(index), [expected.T] * 2, ["a", "b"])
     spectra = text([[*np.arange(20) * 2.5 + 900, "type"], *(row[1:] for row in ROWS)])
-    check(write(tmp_path / "spectra.csv", spectra), WIDE[:, None], LABELS)
+    check(write(tmp_path / "spectra.csv", spectra.replace(",007\n", ",sit\n")), WIDE[:, None], ["sit", "walk"] * 6)
     for index, (recording, label) in enumerate(zip(RECORDINGS.tolist(), LABELS, strict=True)):
         write(
             tmp_path / "json" / f"{index:02}.json",

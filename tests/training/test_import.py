@@ -79,6 +79,7 @@ def test_an_import_answers_as_the_original(cli, way):
         for answer, logits in zip(convserve.load("m", format=format).predict(images), expected, strict=True):
             assert_same(answer, ranking(logits))
     assert (convserve.load("m").bundle.manifest.batch_limit == 1) == (way == "onnx stuck")
+    assert cli("archive", "m")[0] == 0
     status, table, _ = cli("inspect", "m", SEVEN)
     assert status == 0 and "2,293,000" in table
 

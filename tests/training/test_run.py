@@ -4,6 +4,7 @@ import http.server
 import re
 import struct
 import threading
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -62,7 +63,7 @@ def test_the_seed_matters(fit):
 def test_a_diverged_run_publishes_nothing(fit, tmp_path, rate):
     with pytest.raises(ConvserveError, match="diverged"):
         fit(MOTION, arch="textbook", optimizer="sgd", lr=rate, epochs=10)
-    assert not (tmp_path / "store").exists()
+    assert not list((tmp_path / "store").iterdir())
 
 
 def waves(path, counts, seed=0):
@@ -121,9 +122,13 @@ def test_the_report_and_the_logs(fit, tmp_path, cli):
 
 
 def test_a_bundle_holds_no_path_of_this_machine(store):
-    for file in (store / "motion/1").iterdir():
-        assert str(store.parent).encode() not in file.read_bytes()
-    assert str(Path(convserve.__file__).parent.parent).encode() not in (store / "motion/1/model.onnx").read_bytes()
+    with zipfile.ZipFile(store / "motion/1/model.pt") as script:
+        contents = [
+            *map(script.read, script.namelist()),
+            *(file.read_bytes() for file in (store / "motion/1").iterdir()),
+        ]
+    for folder in (store.parent, Path(convserve.__file__).parent.parent, Path(torch.__file__).parent):
+        assert not any(str(folder).encode() in content for content in contents)
 
 
 def test_data_by_name(tmp_path, monkeypatch):

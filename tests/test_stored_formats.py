@@ -1,0 +1,21 @@
+"""What a release has stored must open in every later one, and give the same answers."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import SEVEN, WALKING, assert_same
+
+import convserve
+
+STORED = Path(__file__).parent / "stored"
+
+
+@pytest.mark.parametrize("release", sorted(path.name for path in STORED.iterdir()))
+@pytest.mark.parametrize(("name", "sample"), [("image", SEVEN), ("signal", WALKING)])
+def test_stored_bundles_and_checkpoints(release, name, sample, tmp_path):
+    expected = json.loads((STORED / release / "answers.json").read_text())[name]
+    for format in ("onnx", "torchscript"):
+        assert_same(convserve.load(name, STORED / release / "store", format=format).predict(sample), expected)
+    convserve.training.export(STORED / release / "runs" / name, name, tmp_path)
+    assert_same(convserve.load(name, tmp_path).predict(sample), expected)
