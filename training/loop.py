@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.optim.swa_utils import update_bn
 
 from convserve.cpus import cpu_budget
 from convserve.errors import ConvserveError
@@ -21,6 +22,7 @@ from .options import Options
 
 LABEL_SMOOTHING = 0.05
 HARD_ERROR = 0.07  # training error, at the end of the first quarter, above which images get twice the epochs
+SETTLING_STEPS = 100  # in a shorter run, batch norm's running statistics lag behind the weights
 SIGNAL_STEPS = 1500
 
 
@@ -34,7 +36,7 @@ class Trainer:
     def __init__(self, network: nn.Sequential, x: torch.Tensor, y: torch.Tensor, options: Options) -> None:
         self._x, self._y, self._options = x, y, options
         is_image = x.ndim == 4
-        self._layout = torch.channels_last if is_image else torch.contiguous_format
+        self._layout = torch.channels_last if is_image and options.optimizer != "lbfgs" else torch.contiguous_format
         self._model = _pooling_first(network).to(memory_format=self._layout)
         self._augment = choose_augmentation(options, is_image)
         # Rare classes count for more, but not so much that a few of their samples steer the whole network.
@@ -78,6 +80,8 @@ class Trainer:
                 and 1 - sum(late) / len(late) > HARD_ERROR
             ):
                 self.epochs *= 2
+            if self.epoch == self.epochs and self.epochs * self.batches < SETTLING_STEPS:
+                update_bn(self._x[torch.randperm(len(self._x))].tensor_split(self.batches), self._model)
             self._model.eval()
             yield Step(loss, accuracy, True)
 

@@ -28,7 +28,7 @@ def easy(tmp_path_factory):
 
 
 CASES = [("signal", {"activation": name}) for name in ACTIVATIONS]
-CASES += [("signal", {"optimizer": name}) for name in OPTIMISERS]
+CASES += [("image", {"optimizer": name, "arch": "cnn2d"}) for name in OPTIMISERS]
 CASES += [(kind, {"pool": name}) for name in POOLS for kind in ("signal", "image")]
 CASES += [("image", {"arch": name}) for name in ("lenet", "cnn2d", "linear")]
 CASES += [("signal", {"arch": name}) for name in ("cnn1d", "linear")]
