@@ -22,7 +22,9 @@ CUSTOM_HANDLER = "custom_handler.py"
 
 def requirements(format: Format) -> list[str]:
     """What the handler imports, beside the torch and PyYAML that every TorchServe worker needs."""
-    needed = {"numpy", "orjson", "pillow", "pydantic"} | (set() if format == "torchscript" else {"onnxruntime"})
+    needed = {"numpy", "orjson", "pillow", "pydantic", "pysimdjson"} | (
+        set() if format == "torchscript" else {"onnxruntime"}
+    )
     return [line for line in metadata.requires("convserve") or () if re.split(r"\W", line)[0] in needed]
 
 

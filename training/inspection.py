@@ -164,7 +164,7 @@ def _panels(raw: Raw, sample: Sample, stages: list[Stage]) -> list[list[Panel]]:
     seen = picture(sample, 200, COLUMN)
     given = seen
     if isinstance(raw, ImageFile):
-        given = upright_and_opaque(decode(raw.content), "RGB", "white")
+        given = upright_and_opaque(decode(raw), "RGB", "white")
         given = picture(np.asarray(given)[None]) if given.mode == "F" else given
         scale = min(COLUMN / given.width, 200 / given.height)
         given = given.resize((math.ceil(given.width * scale), math.ceil(given.height * scale)))

@@ -117,7 +117,7 @@ def _image_contract(survey: list[Raw], columns: Columns | None, options: Options
 def _pixels(raw: Raw, options: Options) -> tuple[Array, bool]:
     """[height, width, channels], and whether the image has a background of its own."""
     if isinstance(raw, ImageFile | Image.Image):
-        image = decode(raw.content) if isinstance(raw, ImageFile) else raw
+        image = decode(raw) if isinstance(raw, ImageFile) else raw
         is_grey = image.mode[0] in "1LIF" or (image.mode == "P" and _has_grey_palette(image))
         pixels = np.atleast_3d(np.asarray(upright_and_opaque(image, "L" if is_grey else "RGB", "white")))
         return pixels, not image.has_transparency_data

@@ -74,21 +74,19 @@ def from_npy(content: bytes) -> Array:
         raise InputError(f"Cannot read the .npy data: {str(error)[:200]}.") from None
 
 
-def has_batch_axis(array: Array, contract: ImageContract | SignalContract) -> bool:
-    """Raises unless the array is one sample or a batch of them."""
+def one_sample(array: Array, contract: ImageContract | SignalContract) -> Array | None:
+    """The array with its channels first, or None if it is a batch. Raises if it is neither."""
     check_numeric(array)
     if array.shape == contract.shape:
-        return False
-    if isinstance(contract, ImageContract) and array.ndim == 3 and array.shape[1:] == contract.shape[1:]:
-        if contract.shape[0] == 1:
-            return True  # [3,H,W] for a grey model is three images, since it declares one channel
-    elif arrange(array, contract) is not None:
-        return False
-    elif array.ndim > 1 and arrange(array[0], contract) is not None:
-        return True
-    if array.ndim == 3 and len(array) == 1 and arrange(array, contract) is not None:
-        return False
-    raise wrong_shape(array.shape, contract)
+        return array
+    if array.ndim == 3 and contract.kind == "image" and (1, *array.shape[1:]) == contract.shape:
+        return None  # [3,H,W] for a grey model is three images, since it declares one channel
+    arranged = arrange(array, contract)
+    # For a colour model, [4,H,W] could be RGBA or four grey images.
+    is_unclear = contract.kind == "image" and array.ndim == 3 and array.shape[1:] == contract.shape[1:]
+    if arranged is None and (is_unclear or array.ndim < 2 or arrange(array[0], contract) is None):
+        raise wrong_shape(array.shape, contract)
+    return arranged
 
 
 def check_numeric(array: Array) -> None:
@@ -101,7 +99,7 @@ def check_numeric(array: Array) -> None:
 def arrange(array: Array, contract: ImageContract | SignalContract) -> Array | None:
     """One sample with its channels first, or None. Axes are added or transposed, never guessed."""
     channels = contract.shape[0]
-    if isinstance(contract, SignalContract):
+    if contract.kind == "signal":
         readings = [array[None]] if array.ndim == 1 else [array, array.T] if array.ndim == 2 else []
         for reading in readings:
             if len(reading) == channels and contract.takes_length(reading.shape[1]):

@@ -21,13 +21,13 @@ class ShortStretchError(InputError):
 
 def fit(raw: Raw, contract: ImageContract | SignalContract) -> Sample | list[Sample | InputError]:
     """One sample, or the windows of a long log."""
-    if isinstance(raw, ImageFile | Image.Image):
-        if isinstance(contract, SignalContract):
+    if isinstance(raw, (ImageFile, Image.Image)):
+        if contract.kind == "signal":
             raise InputError(
                 f"Got an image, but the model takes a signal: {contract.describe()}. Send JSON, CSV or .npy."
             )
-        return fit_image(decode(raw.content) if isinstance(raw, ImageFile) else raw, contract)
-    if isinstance(contract, ImageContract):
+        return fit_image(decode(raw) if isinstance(raw, ImageFile) else raw, contract)
+    if contract.kind == "image":
         pixels = (raw.values[0] if raw.is_row else raw.values.T) if isinstance(raw, Series) else raw
         return _fit_pixels(_arranged(pixels, contract), contract)
     if not isinstance(raw, Series):
@@ -77,7 +77,7 @@ def errors_in(fitted: Fitted) -> list[InputError]:
 def count_samples(unpacked: Unpacked, contract: ImageContract | SignalContract) -> int:
     if isinstance(unpacked, list):
         return sum(count_samples(item, contract) for item in unpacked)
-    if isinstance(contract, SignalContract) and contract.windows:
+    if contract.kind == "signal" and contract.windows:
         values = unpacked.values if isinstance(unpacked, Series) else unpacked
         if isinstance(values, np.ndarray):
             return max(1, window_count(values.size // contract.shape[0], contract))

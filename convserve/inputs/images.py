@@ -49,6 +49,7 @@ PNG_START = struct.Struct(">12x4sII5sII4s")  # IHDR, then the length and type of
 PLAIN_PNG_MODES = {b"\x08\x00\x00\x00\x00": "L", b"\x08\x02\x00\x00\x00": "RGB"}
 PNG_END = b"\x00\x00\x00\x00IEND\xaeB`\x82"
 WHITE = np.float32(255)
+LEVELS = np.arange(256, dtype=np.float32) / WHITE
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # max_pixels decides
 
@@ -59,22 +60,24 @@ def check_image(content: bytes, limits: Limits) -> ImageFile:
         limits.check("max_pixels", _gif_screen_pixels(content), "pixels")
     width, height = plain[1] if (plain := _plain_png(content)) else _open(content).size
     limits.check("max_pixels", width * height, "pixels")
-    return ImageFile(content, width * height)
+    return ImageFile(content, width * height, plain)
 
 
-def decode(content: bytes) -> Image.Image:
+def decode(file: ImageFile) -> Image.Image:
     try:
-        if plain := _plain_png(content):
-            mode, size = plain
-            return Image.frombytes(mode, size, content[PNG_START.size : -16], "zip", mode)
+        if file.plain_png:
+            mode, size = file.plain_png
+            return Image.frombytes(mode, size, file.content[PNG_START.size : -16], "zip", mode)
     except ValueError:
         pass  # the general decoder names the fault
-    return _loaded(_open(content))
+    return _loaded(_open(file.content))
 
 
 def fit_image(image: Image.Image, contract: ImageContract) -> Sample:
     channels, height, width = contract.shape
-    image = upright_and_opaque(image, "L" if channels == 1 else "RGB", contract.background)
+    mode = "L" if channels == 1 else "RGB"
+    if image.format or image.info or image.mode != mode or 0 in image.size:  # else it is bare pixels already
+        image = upright_and_opaque(image, mode, contract.background)
     if contract.handwriting:
         grey = np.asarray(image) * 255 + 0.5 if image.mode == "F" else None
         page = image if grey is None else Image.fromarray(grey.astype(np.uint8))
@@ -84,7 +87,7 @@ def fit_image(image: Image.Image, contract: ImageContract) -> Sample:
     if image.mode == "F":
         return np.repeat(np.asarray(image)[None], channels, axis=0)
     pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, channels)
-    return np.divide(pixels.transpose(2, 0, 1), WHITE)
+    return LEVELS.take(pixels.transpose(2, 0, 1))
 
 
 def upright_and_opaque(image: Image.Image, mode: str, background: str) -> Image.Image:

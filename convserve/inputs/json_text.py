@@ -3,12 +3,14 @@
 import codecs
 import json
 import re
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import orjson
+import simdjson
 
 from convserve.errors import InputError
 from convserve.inputs.arrays import from_lists
@@ -40,11 +42,17 @@ def parse_json(content: bytes, limits: Limits) -> Any:
 
 
 def parse_request_json(content: bytes, limits: Limits) -> Any:
-    """As `parse_json`, but a body that is mostly one large array of numbers has an ndarray in its place.
+    """As `parse_json`, but a body that is mostly one array of numbers may have an ndarray in its place.
 
-    That array is parsed a slice at a time, which takes a fifth of the memory and lets other threads run.
+    A large array is parsed a slice at a time, which takes a fifth of the memory and lets other threads run.
     Anything unusual about it is left to `parse_json`, so results and messages are the same.
     """
+    if (
+        len(content) < min(SLICE, limits.max_values)
+        and limits.max_json_depth > 2
+        and (signal := _small_signal(content)) is not None
+    ):
+        return signal
     if len(content) > 4 * SLICE:
         _count_containers(content, limits)
         middle = len(content) // 2
@@ -63,11 +71,41 @@ def parse_request_json(content: bytes, limits: Limits) -> Any:
 
 def _count_containers(content: bytes, limits: Limits) -> int:
     """Refuses content that would take too much memory to parse."""
-    containers = content.count(b"[") + content.count(b"{")
+    containers = content.count(b"[") + (content.count(b"{") if b"{" in content else 0)
     if len(content) > limits.max_values // 5:
         # A list or an object takes about the memory of five numbers, and a string that of three.
         limits.check("max_values", content.count(b",") + 4 * containers + content.count(b'"'), "values")
     return containers
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.parser: Any = simdjson.Parser()
+
+
+_THREAD = _PerThread()
+
+
+def _small_signal(content: bytes) -> Array | dict[str, Array] | None:
+    """One or two axes of numbers, bare or under "data", without making a Python float of each."""
+    lists = content.count(b"[")
+    if not 0 < lists <= 1000:
+        return None
+    try:
+        value = _THREAD.parser.parse(content)
+        is_wrapped = type(value) is simdjson.Object
+        if is_wrapped:
+            if len(value) != 1:
+                return None
+            value = value["data"]
+        array = np.frombuffer(value.as_buffer(of_type="d"))  # flattened; raises unless all are numbers
+        if lists > 1:
+            if len(value) != lists - 1 or {len(row) * len(value) for row in value} != {len(array)}:
+                return None
+            array = array.reshape(len(value), -1)
+    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError):
+        return None
+    return {"data": array} if is_wrapped else array
 
 
 def _sliced(content: bytes, start: int, end: int) -> Array | None:

@@ -11,7 +11,7 @@ from PIL import Image
 from convserve.bundle.contract import ImageContract, SignalContract
 from convserve.errors import InputError
 from convserve.inputs import forms
-from convserve.inputs.arrays import RaggedError, from_lists, from_npy, from_tensor, has_batch_axis
+from convserve.inputs.arrays import RaggedError, from_lists, from_npy, from_tensor, one_sample
 from convserve.inputs.fitting import count_samples
 from convserve.inputs.formats import IMAGES, REFUSED, sniff
 from convserve.inputs.images import check_image
@@ -41,7 +41,8 @@ class Unpacker:
 
     def __call__(self, value: Any) -> Unpacked:
         unpacked = self._value(value, 0)
-        self._limits.check("max_samples", count_samples(unpacked, self._contract), "samples")
+        if self.reading.windowed or type(unpacked) is list:
+            self._limits.check("max_samples", count_samples(unpacked, self._contract), "samples")
         return unpacked
 
     def _value(self, value: Any, depth: int) -> Unpacked:
@@ -75,7 +76,8 @@ class Unpacker:
         if depth > ENCODING_DEPTH:
             raise InputError("The payload is encoded in too many layers. Send the file itself.")
         if kind == "JSON":
-            return self._value(parse_request_json(content, self._limits), depth)
+            value = parse_request_json(content, self._limits)
+            return self._array(value) if type(value) is np.ndarray else self._value(value, depth)
         if kind in ("multipart", "form"):
             parts = forms.multipart(content, self._limits) if kind == "multipart" else forms.urlencoded(content)
             files = forms.payloads(parts)
@@ -145,8 +147,8 @@ class Unpacker:
         return found[0] if found else None
 
     def _array(self, array: Array) -> Unpacked:
-        if not has_batch_axis(array, self._contract):
-            return array
+        if (sample := one_sample(array, self._contract)) is not None:
+            return sample
         self._limits.check("max_samples", len(array), "samples")
         return list(array)
 

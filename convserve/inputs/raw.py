@@ -36,6 +36,7 @@ class ImageFile(NamedTuple):
 
     content: bytes
     pixels: int
+    plain_png: tuple[str, tuple[int, int]] | None = None  # its mode and size
 
 
 Raw: TypeAlias = ImageFile | Image.Image | Array | Series

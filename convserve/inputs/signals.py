@@ -13,7 +13,7 @@ RATE_TOLERANCE = 0.1
 
 def fit_signal(series: Series, contract: SignalContract) -> Sample:
     """A series that is exactly one sample."""
-    _check_values(series, 0, series.values.shape[1])
+    _check_values(series, series.values, 0)
     if series.times is not None:
         _check_times(series, contract, 0, len(series.times), _tick(series.times))
     values, length = series.values, contract.shape[1]
@@ -39,7 +39,7 @@ def fit_windows(series: Series, contract: SignalContract) -> list[Sample | Input
     windows: list[Sample | InputError] = []
     for start in range(0, values.shape[1] - length + 1, stride):
         try:
-            _check_values(series, start, start + length)
+            _check_values(series, series.values[:, start : start + length], start)
             _check_times(series, contract, start, start + length, tick)
             windows.append(values[:, start : start + length])
         except InputError as error:
@@ -67,8 +67,8 @@ def _tick(times: Array) -> float:
     return float(np.quantile(advances, 0.9, method="lower")) if len(advances) else 0.0
 
 
-def _check_values(series: Series, start: int, end: int) -> None:
-    values = series.values[:, start:end].astype(np.float64, copy=False)
+def _check_values(series: Series, values: Array, start: int) -> None:
+    values = values.astype(np.float64, copy=False)
     if np.vdot(values, values) <= LARGEST**2:  # one pass that is also false for NaN
         return
     bad = ~(np.abs(values.T) <= LARGEST)

@@ -2,7 +2,6 @@
 
 import itertools
 import uuid
-from datetime import UTC, datetime
 from functools import lru_cache
 from time import perf_counter
 from urllib.parse import parse_qs, unquote
@@ -70,25 +69,13 @@ class Exchange:
         if reply.error and path_of(request.target)[:1] in (("v1",), ("v2",)):  # KServe's error shape
             reply = reply._replace(body=json_line({"error": reply.error[1]}))
         request_id = api.next_request_id()
-        self._send(reply, request_id.encode())
+        self._send(reply, request_id)
         api.metrics.by_status[reply.status // 100] += 1
         if self.model_metrics:
             self.model_metrics.latency.observe(seconds)
-        if reply.error or (api.settings.access_log and not api.is_probe(path_of(request.target))):
-            logs.record(
-                {
-                    "time": datetime.now(UTC),
-                    "level": "warning" if reply.error else "info",
-                    "event": "request",
-                    "request_id": request_id,
-                    "method": request.method.decode(),
-                    "path": request.target.partition(b"?")[0][:200].decode("latin-1"),
-                    "status": reply.status,
-                    "microseconds": int(seconds * 1e6),
-                    "model": self.model,
-                    "error": reply.error and reply.error[0],
-                }
-            )
+        if reply.error or (api.settings.access_log and (self.model or not api.is_probe(path_of(request.target)))):
+            error = reply.error and reply.error[0]
+            logs.log_request(request_id, request.method, request.target, self.model, reply.status, error, seconds)
 
 
 class Api:
@@ -100,7 +87,7 @@ class Api:
         self.settings, self.metrics = settings, metrics
         self._key = key_from(API_KEY)
         # Shaped like TorchServe's UUIDs, at the price of a counter.
-        self.next_request_id = map(f"{str(uuid.uuid4())[:24]}%012x".__mod__, itertools.count()).__next__
+        self.next_request_id = map(f"{str(uuid.uuid4())[:24]}%012x".encode().__mod__, itertools.count()).__next__
 
     def is_probe(self, path: Path) -> bool:
         """Such routes need no key and are not logged."""
@@ -111,12 +98,13 @@ class Api:
         raise NotImplementedError
 
     def authorise(self, target: bytes, headers: dict[bytes, bytes]) -> None:
-        if self._key and not self.is_probe(path_of(target)):
+        if not self.is_probe(path_of(target)):
             check_bearer(headers.get(b"authorization", b""), self._key)
 
     def admit(self, target: bytes, headers: dict[bytes, bytes], body_bytes: int) -> None:
         """The checks that need no body, so that a transport can refuse an upload before reading it."""
-        self.authorise(target, headers)
+        if self._key:
+            self.authorise(target, headers)
         if body_bytes > self.max_body_bytes:
             self.settings.limits.check("max_body_bytes", body_bytes, "bytes")
             raise LimitError(f"This port takes bodies of up to {self.max_body_bytes:,} bytes.")

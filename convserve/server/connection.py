@@ -42,7 +42,7 @@ class Connection(asyncio.Protocol):
         self._head_only = False
         self._keep_alive = True
         self._since = self._loop.time()
-        self._body_bytes = 0
+        self._body_bytes = self._read_bytes = 0
         self._start_request()
 
     def _start_request(self) -> None:
@@ -69,7 +69,8 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         while data and not (self._discarding or self._gone):
             data = self._parse(data)
-        self._advance()
+        if self._backlog:
+            self._advance()
 
     def eof_received(self) -> bool:
         """A client may stop sending and still wait for its reply."""
@@ -96,7 +97,8 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         headers = self._headers
         self._in_head = False
-        self._count_head(len(self._target) + sum(map(len, headers.values())) - self._head_bytes)
+        if self._head_bytes + self._read_bytes > MAX_HEAD_BYTES:
+            self._count_head(len(self._target) + sum(map(len, headers.values())) - self._head_bytes)
         self._api.admit(self._target, headers, int(headers.get(b"content-length", 0)))
         if b"expect" in headers and not self._answering and not self._backlog:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -137,6 +139,7 @@ class Connection(asyncio.Protocol):
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what must be parsed again."""
+        self._read_bytes = len(data)
         was_in_head, again = self._in_head and self._receiving, b""
         try:
             self._parser.feed_data(data)

@@ -30,7 +30,8 @@ class TorchServe:
         return predictor.fit(unpacked)
 
     def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
-        return Reply.of_json(Predictor.reply(fitted, iter(rankings)), 200, model.headers)
+        answer = Predictor.reply(fitted, iter(rankings)) if type(fitted) is list else rankings[0]
+        return Reply(200, orjson.dumps(answer, option=orjson.OPT_APPEND_NEWLINE), model.headers)
 
 
 class KServeV1(TorchServe):

@@ -1,6 +1,7 @@
 """The inference port: TorchServe's routes, KServe V1, the Open Inference Protocol, probes and the API's docs."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata, resources
 
 from convserve.errors import InputError, UnavailableError
@@ -97,13 +98,16 @@ class InferenceApi(Api):
         if request.headers.get(b"content-encoding", b"identity") != b"identity":
             raise InputError("The body is compressed (it has a Content-Encoding). Send it as it is.")
 
-        def submit(model: Model) -> None:
-            exchange.model = model.reference
-            exchange.model_metrics = self.metrics.models[name, model.bundle.version, version is not None]
-            self.scheduler.predict(model, dialect, exchange)
-
-        self._with_model(exchange, name, version, submit)
+        if model := self._models.loaded(name, version):
+            self._submit(exchange, dialect, version is not None, model)
+        else:
+            self._with_model(exchange, name, version, partial(self._submit, exchange, dialect, version is not None))
         return None
+
+    def _submit(self, exchange: Exchange, dialect: TorchServe, is_named: bool, model: Model) -> None:
+        exchange.model = model.reference
+        exchange.model_metrics = self.metrics.models[model.bundle.name, model.bundle.version, is_named]
+        self.scheduler.predict(model, dialect, exchange)
 
     def _describe(
         self, exchange: Exchange, name: str, version: str | None, view: Callable[[Model], object]

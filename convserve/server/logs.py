@@ -7,21 +7,37 @@ import time
 import traceback
 from collections import deque
 from contextlib import suppress
-from datetime import UTC, datetime
+from functools import lru_cache
 
-import orjson
+from convserve.errors import json_line
 
 FLUSH_SECONDS = 0.1
 ATOMIC_WRITE = 4096  # a pipe keeps writes up to this size whole, so workers' lines never interleave
 # If the reader stalls, the oldest lines are dropped. The server never waits for its log.
-_pending: deque[dict[str, object]] = deque(maxlen=20_000)
+_pending: deque[bytes] = deque(maxlen=20_000)
 _writing = threading.Lock()
-
-record = _pending.append
 
 
 def log(event: str, level: str = "info", **fields: object) -> None:
-    record({"time": datetime.now(UTC), "level": level, "event": event, "pid": os.getpid(), **fields})
+    _pending.append(
+        json_line({"time": round(time.time(), 3), "level": level, "event": event, "pid": os.getpid(), **fields})
+    )
+
+
+def log_request(
+    request_id: bytes, method: bytes, target: bytes, model: str | None, status: int, error: str | None, seconds: float
+) -> None:
+    fixed = _request_fields(method, target, model, status, error)
+    line = b'{"time": %.3f, "request_id": "%s", "microseconds": %d, %s'
+    _pending.append(line % (time.time(), request_id, seconds * 1e6, fixed))
+
+
+@lru_cache(maxsize=256)
+def _request_fields(method: bytes, target: bytes, model: str | None, status: int, error: str | None) -> bytes:
+    """Encoded once, since most lines share them."""
+    path = target.partition(b"?")[0][:200].decode("latin-1")
+    fields = {"level": "warning" if error else "info", "event": "request", "method": method.decode(), "path": path}
+    return json_line(fields | {"model": model, "status": status, "error": error})[1:]
 
 
 def log_crash(error: BaseException) -> None:
@@ -42,10 +58,7 @@ def flush() -> None:
     if not _writing.acquire(timeout=1):
         return
     try:
-        lines = bytearray()
-        for _ in range(len(_pending)):
-            with suppress(orjson.JSONEncodeError):
-                lines += orjson.dumps(_pending.popleft(), option=orjson.OPT_APPEND_NEWLINE)
+        lines = b"".join([_pending.popleft() for _ in range(len(_pending))])
         start = 0
         with suppress(OSError):
             while start < len(lines):

@@ -88,8 +88,7 @@ class ManagementApi(_SupervisorApi):
         self._changing = asyncio.Lock()
 
     def authorise(self, target: bytes, headers: dict[bytes, bytes]) -> None:
-        if self._key:
-            check_bearer(headers.get(b"authorization", b""), self._key, self._management_key)
+        check_bearer(headers.get(b"authorization", b""), self._key, self._management_key)
 
     async def answer(self, request: Request, path: Path) -> Reply:
         if path[:1] != ("models",) or len(path) > 4 or (len(path) == 4 and path[3] != "set-default"):

@@ -52,27 +52,18 @@ class Scheduler:
         self._pool = ThreadPoolExecutor(THREADS)
         self._budget = MemoryBudget()
         self._max_queue = max_queue
-        self._waiting: dict[Model, list[Job]] = {}
+        self._waiting: dict[Model, list[tuple[TorchServe, Exchange]]] = {}
         self._busy: set[Model] = set()  # slow models with a batch in a thread
         self.queued = self._queued_bytes = 0
 
     def predict(self, model: Model, dialect: TorchServe, exchange: Exchange) -> None:
-        predictor, request = model.predictor, exchange.request
-        self._check_room(0)
-        if len(request.body) > INLINE_BODY:
+        if len(exchange.request.body) > INLINE_BODY:
             return self.in_thread(exchange, partial(self._unpack_and_run, model, dialect, exchange), _deliver)
-        unpacked = dialect.unpack(predictor, request)
-        estimate = working_bytes(unpacked, predictor.contract)
-        if estimate > INLINE_WORKING_BYTES or (isinstance(unpacked, list) and len(unpacked) > MAX_BATCH):
-            return self.in_thread(exchange, partial(self._fit_and_run, model, dialect, exchange, unpacked), _deliver)
-        fitted = dialect.fit(predictor, unpacked)
-        job = Job(exchange, dialect, fitted, samples_in(fitted))
-        if len(job.samples) > MAX_BATCH:
-            return self.in_thread(exchange, partial(_run, model, [job]), _deliver)
+        self._check_room(0)
         if model not in self._waiting:
             self._waiting[model] = []
             self._loop.call_soon(self._flush, model)
-        self._waiting[model].append(job)
+        self._waiting[model].append((dialect, exchange))
         self.queued += 1
         return None
 
@@ -109,15 +100,37 @@ class Scheduler:
     def _flush(self, model: Model) -> None:
         if model in self._busy or model not in self._waiting:
             return None
-        jobs = self._waiting.pop(model)
-        if later := jobs[MAX_BATCH:]:
+        waiting = self._waiting.pop(model)
+        if later := waiting[MAX_BATCH:]:
             self._waiting[model] = later
-        if model.batch_seconds <= INLINE_BATCH_SECONDS:
-            return self._finish(model, _run(model, jobs[:MAX_BATCH]))
+        # Decoding a batch in one go, not between system calls, keeps its code in the CPU's caches.
+        jobs = [job for dialect, exchange in waiting[:MAX_BATCH] if (job := self._decode(model, dialect, exchange))]
+        if model.batch_seconds <= INLINE_BATCH_SECONDS or not jobs:
+            return self._finish(model, _run(model, jobs))
         self._busy.add(model)
         # Not the pool of large requests, or those would hold up this model's small ones.
-        future = self._loop.run_in_executor(None, _run_unless_abandoned, model, jobs[:MAX_BATCH])
+        future = self._loop.run_in_executor(None, _run_unless_abandoned, model, jobs)
         future.add_done_callback(lambda done: self._finish(model, done.result()))
+        return None
+
+    def _decode(self, model: Model, dialect: TorchServe, exchange: Exchange) -> Job | None:
+        """None if the request was refused, or proved costly and went to a thread."""
+        predictor = model.predictor
+        self.queued -= 1
+        try:
+            unpacked = dialect.unpack(predictor, exchange.request)
+            if working_bytes(unpacked, predictor.contract) > INLINE_WORKING_BYTES:
+                work = partial(self._fit_and_run, model, dialect, exchange, unpacked)
+            else:
+                fitted = dialect.fit(predictor, unpacked)
+                job = Job(exchange, dialect, fitted, samples_in(fitted))
+                if len(job.samples) <= MAX_BATCH:
+                    self.queued += 1
+                    return job
+                work = partial(_run, model, [job])
+            self.in_thread(exchange, work, _deliver)
+        except Exception as error:
+            exchange.respond(failure(error))
         return None
 
     def _finish(self, model: Model, outcome: Outcome) -> None:
@@ -140,6 +153,8 @@ class Scheduler:
 
 def _run(model: Model, jobs: list[Job]) -> Outcome:
     exchanges, started = [job.exchange for job in jobs], perf_counter()
+    if not jobs:
+        return Outcome([], [], [], started)
     try:
         probabilities = model.predictor.probabilities([sample for job in jobs for sample in job.samples])
         rankings = model.predictor.rank(probabilities)
@@ -160,11 +175,12 @@ def _run_unless_abandoned(model: Model, jobs: list[Job]) -> Outcome:
             gone.append(job.exchange)
         else:
             wanted.append(job)
-    done = _run(model, wanted) if wanted else Outcome([], [], [], perf_counter())
+    done = _run(model, wanted)
     return done._replace(exchanges=done.exchanges + gone, replies=done.replies + [GONE] * len(gone))
 
 
 def _deliver(outcome: Outcome) -> None:
+    counted = None
     for exchange, reply in zip(outcome.exchanges, outcome.replies, strict=True):
         exchange.respond(reply)
         if counted := exchange.model_metrics:

@@ -27,6 +27,7 @@ def work(settings: Settings, listening: socket.socket, threads: int, registry: R
     models = Models(settings, threads, registry)
     with suppress(ConvserveError, OSError):  # the supervisor hears of it at the next refresh
         models.refresh(registry)
+    gc.set_threshold(20_000)  # a full batch keeps thousands of objects alive, and almost none is in a cycle
     gc.freeze()  # start-up objects never die, so collections need not visit them
     uvloop.run(_serve(settings, listening, models, pipe))
     logs.flush()

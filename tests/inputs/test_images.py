@@ -13,7 +13,7 @@ from support import COLOUR, GREY, SEVEN, encoded, npy, tensor
 
 from convserve.bundle.contract import ImageContract
 from convserve.errors import InputError, LimitError
-from convserve.inputs.images import _plain_png, decode
+from convserve.inputs.images import check_image, decode
 from convserve.limits import Limits
 
 with Image.open(SEVEN) as seven:
@@ -60,8 +60,9 @@ def test_every_array_gives_the_files_tensor(seed, contract, colour):
 @given(seeds, st.integers(1, 40), st.integers(1, 40), st.booleans())
 def test_the_fast_png_route_gives_pillows_pixels(seed, height, width, colour):
     file = encoded(noise(seed, height, width, *[3] * colour) // (1 + seed % 60))
-    assert _plain_png(file)
-    np.testing.assert_array_equal(decode(file), Image.open(io.BytesIO(file)))
+    checked = check_image(file, Limits())
+    assert checked.plain_png
+    np.testing.assert_array_equal(decode(checked), Image.open(io.BytesIO(file)))
 
 
 @pytest.mark.parametrize("shape", [(784,), (28, 28), (1, 28, 28), (28, 28, 1)])

@@ -13,6 +13,7 @@ from urllib3 import encode_multipart_formdata
 
 from convserve.bundle.contract import Columns, SignalContract, VariableLength, Windows
 from convserve.errors import InputError, LimitError
+from convserve.inputs.arrays import from_lists
 from convserve.inputs.fitting import samples_in
 from convserve.inputs.json_text import parse_request_json
 from convserve.limits import Limits
@@ -267,3 +268,16 @@ def test_large_json_is_read_in_slices_to_the_same_result(indent):
     x[1500, 1, 2] = np.nan
     with pytest.raises(InputError, match=r"Sample 1500.*step 2 of channel 1"):
         tensor(dumps(x), SIGNAL)
+
+
+NESTED = st.recursive(
+    st.integers() | st.floats() | st.sampled_from([True, None, "[", {}]), lambda inner: st.lists(inner, max_size=3)
+)
+
+
+@settings(max_examples=500)
+@given(NESTED | st.lists(st.lists(st.floats(-9, 9), min_size=1, max_size=2), max_size=3))
+def test_the_fast_json_route_gives_the_general_ones_numbers(value):
+    parsed = parse_request_json(dumps(value), Limits())
+    if isinstance(parsed, np.ndarray):
+        np.testing.assert_array_equal(parsed, from_lists(value), strict=True)
