@@ -15,6 +15,7 @@ from convserve.server.settings import Settings
 
 SAMPLES = Path(samples.__file__).parent
 DATA = {"digits": SAMPLES, "motion": SAMPLES / "BasicMotions_TRAIN.ts"}
+OPTIONS = {"digits": {"handwriting": True, "epochs": 10}, "motion": {"epochs": 150}}  # short, to serve within a minute
 EXAMPLES = {"digits": SAMPLES / "seven.png", "motion": SAMPLES / "walking.json"}
 
 
@@ -44,4 +45,4 @@ def _train(names: list[str], settings: Settings) -> None:
     train = importlib.import_module("convserve.training").train
     for name in names:
         print(f"Training the sample model {name}.", flush=True)
-        train(DATA[name], name, store=settings.store, device=settings.device, handwriting=name == "digits")
+        train(DATA[name], name, store=settings.store, device=settings.device, **OPTIONS[name])
