@@ -123,6 +123,8 @@ class Unpacker:
     def _object(self, fields: dict[str, Any], depth: int) -> Unpacked:
         wrapper = self._wrapper(fields)
         if wrapper is None or "columns" in fields:
+            if isinstance(parsed := fields.get("data"), np.ndarray):  # the model has a column called "data"
+                fields = fields | {"data": parsed.tolist()}
             if not any(isinstance(value, list | dict) or is_number(value) for value in fields.values()):
                 raise self._unusable(f'the object {shorten(fields)}, with nothing under "data" or "instances"')
             return self._table(table_of_object(fields))

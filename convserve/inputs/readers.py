@@ -59,9 +59,8 @@ def _folder(folder: Path, reading: Reading, split: Split) -> Iterator[Record]:
             return
         entries = chosen
     subfolders = [entry for entry in entries if entry.is_dir()]
-    if reading.labelled and len(subfolders) == 1 < len(entries):  # one folder is no set of classes
-        entries, subfolders = [entry for entry in entries if entry.is_file()], []
-    by_class = reading.labelled and subfolders and not reading.flags.label
+    # One folder beside files is no set of classes.
+    by_class = reading.labelled and not reading.flags.label and (len(subfolders) > 1 or subfolders == entries)
     for entry in subfolders if by_class else entries:
         for file in _walk(entry, frozenset()):
             label = unicodedata.normalize("NFC", entry.name) if by_class else None

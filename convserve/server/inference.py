@@ -57,6 +57,7 @@ class InferenceApi(Api):
         answer: object
         match path:
             case () if exchange.request.method == b"OPTIONS":
+                self.admit(b"/api-description", exchange.request.headers, 0)  # "/" is open, but the models are not
                 return Reply.of_json(openapi.document([model.bundle for model in served.values()]))
             case ():
                 answer = {"status": "alive"}

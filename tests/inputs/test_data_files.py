@@ -291,3 +291,9 @@ def test_other_ways_that_tools_write_tables(tmp_path):
             json.dumps({"label": label, **dict(zip("xyz", recording, strict=True))}),
         )
     check(tmp_path / "json", RECORDINGS, LABELS)
+
+
+def test_a_lone_subfolder_beside_tables_is_read_too(tmp_path):
+    write(tmp_path / "a.csv", text([HEADER, *ROWS[:6]]))
+    write(tmp_path / "later" / "b.csv", text([HEADER, *ROWS[6:]]))
+    check(tmp_path, WIDE[:, None], LABELS)

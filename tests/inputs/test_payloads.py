@@ -281,3 +281,8 @@ def test_the_fast_json_route_gives_the_general_ones_numbers(value):
     parsed = parse_request_json(dumps(value), Limits())
     if isinstance(parsed, np.ndarray):
         np.testing.assert_array_equal(parsed, from_lists(value), strict=True)
+
+
+def test_a_column_may_be_called_data():
+    contract = SignalContract(shape=(1, 8), columns=Columns(rows="steps", features=("data",)))
+    np.testing.assert_array_equal(tensor(dumps({"data": X[0]}), contract), np.float32(X[:1]))

@@ -48,6 +48,8 @@ def test_changes_are_off_without_a_management_key(server):
 def test_keys(managed):
     assert [managed.call("GET", "", key).status_code for key in ("", "open", "sesame")] == [401, 200, 200]
     assert managed.call("DELETE", "/digits", "open").status_code == 401
+    assert requests.options(managed.url).status_code == 401
+    assert "paths" in requests.options(managed.url, headers={"Authorization": "Bearer open"}).json()
     for path, status in [("/v2/health/ready", 200), ("/docs", 200), ("/openapi.json", 401), ("/v1/models", 401)]:
         reply = requests.get(managed.url + path, headers={"Origin": "http://elsewhere.test"})
         assert reply.status_code == status and "access-control-allow-origin" not in reply.headers
