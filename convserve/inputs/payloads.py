@@ -15,7 +15,7 @@ from convserve.inputs.arrays import RaggedError, from_lists, from_npy, from_tens
 from convserve.inputs.fitting import count_samples
 from convserve.inputs.formats import IMAGES, REFUSED, sniff
 from convserve.inputs.images import check_image
-from convserve.inputs.json_text import parse_request_json
+from convserve.inputs.json_arrays import parse_request_json
 from convserve.inputs.raw import Array, Reading, Series, Unpacked, shorten
 from convserve.inputs.tables.cells import is_number
 from convserve.inputs.tables.delimited import read_delimited, text_lines

@@ -111,8 +111,8 @@ class Connection(asyncio.Protocol):
             self._api.admit(self._target, self._headers, self._body_bytes)  # chunked bodies declare no length
             if self._body_bytes > SMALL_BODY and self._clients.receiving_bytes - self._body_bytes > RECEIVING_BYTES:
                 raise UnavailableError("The server is receiving too many large bodies. Retry in a moment.")
-            if len(self._body) > 4096 and len(body) < 1024:  # a list of tiny pieces would outweigh them
-                self._body[-2:] = [b"".join(self._body[-2:])] if len(self._body[-2]) < 4096 else self._body[-2:]
+            if len(self._body) > 4096 and len(body) < 1024 and len(self._body[-2]) < 4096:
+                self._body[-2:] = [b"".join(self._body[-2:])]  # a list of tiny pieces would outweigh them
 
     def on_message_complete(self) -> None:
         parser = self._parser

@@ -9,7 +9,7 @@ import orjson
 from convserve.errors import InputError
 from convserve.inputs.arrays import from_tensor
 from convserve.inputs.fitting import errors_in
-from convserve.inputs.json_text import parse_request_json
+from convserve.inputs.json_arrays import parse_request_json
 from convserve.inputs.raw import Array, Fitted, Unpacked, shorten
 from convserve.predictor import Predictor, Ranking
 from convserve.server.messages import Reply, Request

@@ -15,7 +15,7 @@ from convserve.bundle.contract import Columns, SignalContract, VariableLength, W
 from convserve.errors import InputError, LimitError
 from convserve.inputs.arrays import from_lists
 from convserve.inputs.fitting import samples_in
-from convserve.inputs.json_text import parse_request_json
+from convserve.inputs.json_arrays import parse_request_json
 from convserve.limits import Limits
 
 NAMED = SignalContract(shape=(3, 8), columns=Columns(rows="steps", features=("x", "y", "z"), time="t"))
