@@ -9,7 +9,7 @@ from importlib import metadata
 from pathlib import Path
 
 import convserve
-from convserve.bundle.manifest import MANIFEST, ONNX, TORCHSCRIPT, Bundle
+from convserve.bundle.manifest import CPU_ONNX, MANIFEST, ONNX, TORCHSCRIPT, Bundle
 from convserve.engines import Device, Format
 from convserve.errors import InputError
 from convserve.predictor import MAX_BATCH
@@ -40,6 +40,8 @@ def write_archive(
     models = {"onnx": [ONNX], "torchscript": [TORCHSCRIPT]}.get(format) or [
         file for file in (ONNX, TORCHSCRIPT) if file in bundle.manifest.files
     ]
+    if ONNX in models and CPU_ONNX in bundle.manifest.files:
+        models.append(CPU_ONNX)
     members = {f"bundle/{file}": bundle.read(file) for file in models}
     members[f"bundle/{MANIFEST}"] = (bundle.folder / MANIFEST).read_bytes()
     members |= _runtime_source()

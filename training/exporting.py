@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from convserve.bundle.manifest import FINGERPRINTS, ONNX, TORCHSCRIPT, WEIGHTS, Manifest, Probe, checksum
+from convserve.bundle.manifest import CPU_ONNX, FINGERPRINTS, ONNX, TORCHSCRIPT, WEIGHTS, Manifest, Probe, checksum
 from convserve.bundle.store import Publication, Store, check_name
 from convserve.engines import Engine
 from convserve.engines.onnx import OnnxEngine
@@ -20,13 +21,15 @@ from convserve.inputs.raw import Array
 from convserve.predictor import softmax
 
 from . import checkpoint as checkpoints
-from . import torchscript
+from . import rewriting, torchscript
 from .checkpoint import Checkpoint
 from .modules import ExportableAdaptivePool
+from .timing import time_graphs
 
 TOLERANCE = 1e-4
 PROVED_BATCHES = (1, 2, 7, 96)
 PROBES = 3
+WORTH_A_FILE = 0.92
 
 
 def export(
@@ -64,6 +67,8 @@ def publish_network(
     threads = torch.get_num_threads()
     prove(OnnxEngine(files[ONNX], "cpu", threads), inputs, logits)
     prove(TorchScriptEngine(files[TORCHSCRIPT], "cpu", threads), inputs, logits)
+    if faster := _faster_graph(network, files[ONNX], inputs, logits):
+        files[CPU_ONNX] = faster
     described = saved.model_dump(include={"input", "labels", "layers", "metrics", "training"}, mode="json")
     return store.publish(name, manifest_of(files, probe, logits, **described), files, promote=promote, version=version)
 
@@ -93,6 +98,17 @@ def prove(engine: Engine, inputs: Array, logits: Array) -> None:
 
 def probe_around(mean: Array, std: Array) -> Probe:
     return Probe(low=tuple((mean - std).ravel().tolist()), high=tuple((mean + std).ravel().tolist()))
+
+
+def _faster_graph(network: nn.Sequential, plain: bytes, inputs: Array, logits: Array) -> bytes | None:
+    """A rewritten graph, if one gives the same answers and is clearly faster on this machine."""
+    proved = []
+    for graph in rewriting.candidates(network, inputs.shape[1:]):
+        with suppress(ConvserveError):
+            prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
+            proved.append(graph)
+    plain_cost, *costs = (speed.cost for speed in time_graphs([plain, *proved], inputs))
+    return proved[int(np.argmin(costs))] if costs and min(costs) < WORTH_A_FILE * plain_cost else None
 
 
 @torch.no_grad()

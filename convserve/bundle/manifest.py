@@ -14,7 +14,9 @@ from convserve.errors import BundleError
 
 MANIFEST = "manifest.json"
 ONNX = "model.onnx"
+CPU_ONNX = "model.cpu.onnx"  # the same function, rewritten for ONNX Runtime on a CPU
 TORCHSCRIPT = "model.pt"
+MODELS = (ONNX, CPU_ONNX, TORCHSCRIPT)
 WEIGHTS = "weights.safetensors"
 FINGERPRINTS = "fingerprints.bin"
 
@@ -37,7 +39,7 @@ class Probe(Stored):
 class Manifest(Stored):
     format_version: Literal[1] = 1
     created: str
-    precision: Literal["float32"] = "float32"
+    precision: Literal["float32", "int8"] = "float32"
     input: Contract
     labels: Annotated[tuple[str, ...], Field(min_length=2)]
     files: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str]  # name -> SHA-256

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convserve.bundle.contract import Stored
-from convserve.bundle.manifest import MANIFEST, ONNX, TORCHSCRIPT, Bundle, Manifest, read_stored
+from convserve.bundle.manifest import MANIFEST, MODELS, Bundle, Manifest, read_stored
 from convserve.errors import BundleError, InputError, ModelNotFoundError, VersionNotFoundError
 
 # TorchServe's rule for names. It admits no path separator and no leading dot.
@@ -89,7 +89,7 @@ class Store:
         return Bundle.open(name, version, self.root / name / version)
 
     def promote(self, bundle: Bundle) -> None:
-        for file in bundle.manifest.files.keys() & {ONNX, TORCHSCRIPT}:
+        for file in bundle.manifest.files.keys() & set(MODELS):
             bundle.read(file)  # a damaged version must not become the default
         with self._locked(bundle.name):
             self._write_default(bundle.name, Default(version=bundle.version, pinned=True))
@@ -123,6 +123,8 @@ class Store:
         return Publication(Bundle(name, version, folder / version, manifest), held_back)
 
     def _objection(self, name: str, current: Default, new: Manifest) -> str | None:
+        if new.precision != "float32":
+            return f"it is {new.precision}"
         if current.version is None:
             return None
         if current.pinned:

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.bundle.manifest import ONNX, TORCHSCRIPT, Bundle
+from convserve.bundle.manifest import CPU_ONNX, ONNX, TORCHSCRIPT, Bundle
 from convserve.errors import ConvserveError, missing_extra
 
 Device = Literal["auto", "cpu", "cuda"]
@@ -49,7 +49,8 @@ def open_engine(bundle: Bundle, format: Format, device: str, threads: int) -> En
     if format == "onnx":
         from convserve.engines.onnx import OnnxEngine
 
-        return OnnxEngine(bundle.read(ONNX), device, threads)
+        file = CPU_ONNX if device == "cpu" and CPU_ONNX in bundle.manifest.files else ONNX
+        return OnnxEngine(bundle.read(file), device, threads)
     if format != "torchscript":
         raise ConvserveError(f"Unknown format {format!r}. Use auto, onnx or torchscript.")
     if importlib.util.find_spec("torch") is None:

@@ -1,0 +1,41 @@
+"""Which of several graphs is fastest on this machine."""
+
+import math
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from convserve.engines.onnx import OnnxEngine
+from convserve.inputs.raw import Array
+from convserve.predictor import MAX_BATCH
+
+ROUNDS = 15
+PATIENCE_SECONDS = 1
+
+
+class Speed(NamedTuple):
+    """Seconds a sample, on one core."""
+
+    alone: float
+    batched: float
+
+    @property
+    def cost(self) -> float:
+        """A gain in throughput is worth the same share lost in latency."""
+        return math.sqrt(self.alone * self.batched)
+
+
+def time_graphs(graphs: list[bytes], inputs: Array) -> list[Speed]:
+    """The best of alternating rounds, which a busy machine disturbs least."""
+    engines, best = [OnnxEngine(graph, "cpu", 1) for graph in graphs], np.full((len(graphs), 2), np.inf)
+    deadline = time.perf_counter() + PATIENCE_SECONDS
+    for done in range(ROUNDS):
+        if done > 1 and time.perf_counter() > deadline:
+            break
+        for row, engine in enumerate(engines):
+            for column, batch in [(1, inputs[:MAX_BATCH]), (0, inputs[:1]), (0, inputs[:1])]:
+                start = time.perf_counter()
+                engine(batch)
+                best[row, column] = min(best[row, column], (time.perf_counter() - start) / len(batch))
+    return [Speed(*row) for row in best.tolist()]
