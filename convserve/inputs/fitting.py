@@ -7,6 +7,7 @@ from PIL import Image
 
 from convserve.bundle.contract import ImageContract, SignalContract
 from convserve.errors import InputError
+from convserve.inputs.alike import fit_alike
 from convserve.inputs.arrays import arrange, check_numeric, wrong_shape
 from convserve.inputs.images import decode, fit_image, unit_pixels
 from convserve.inputs.raw import Array, Fitted, ImageFile, Raw, Sample, Series, Unpacked
@@ -53,10 +54,10 @@ def fit_request(unpacked: Unpacked, contract: ImageContract | SignalContract) ->
         if isinstance(fitted[0], InputError) and not samples_in(list(fitted)):
             raise fitted[0]
         return list(fitted)
-    results = []
-    for index, item in enumerate(unpacked):
+    results: list[Fitted] = []
+    for index, (item, sample) in enumerate(zip(unpacked, fit_alike(unpacked, contract), strict=True)):
         try:
-            results.append(fit_request(item, contract))
+            results.append(fit_request(item, contract) if sample is None else sample)
         except InputError as error:
             raise error.at(f"Sample {index}") from None
     return results

@@ -1,9 +1,7 @@
 """Image files to upright, opaque pixels, and those to the model's size."""
 
 import io
-import struct
 import warnings
-import zlib
 from collections.abc import Callable
 
 import numpy as np
@@ -23,6 +21,7 @@ from convserve.bundle.contract import ImageContract
 from convserve.errors import InputError
 from convserve.inputs.formats import sniff
 from convserve.inputs.handwriting import normalise_handwriting
+from convserve.inputs.plain_png import decode_plain, plain_form
 from convserve.inputs.raw import Array, ImageFile, Sample
 from convserve.limits import Limits
 
@@ -45,11 +44,7 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-PNG_START = struct.Struct(">12x4sII5sII4s")  # IHDR, then the length and type of the next chunk
-PLAIN_PNG_MODES = {b"\x08\x00\x00\x00\x00": "L", b"\x08\x02\x00\x00\x00": "RGB"}
-PNG_END = b"\x00\x00\x00\x00IEND\xaeB`\x82"
 WHITE = np.float32(255)
-LEVELS = np.arange(256, dtype=np.float32) / WHITE
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # max_pixels decides
 
@@ -58,18 +53,14 @@ def check_image(content: bytes, limits: Limits) -> ImageFile:
     """Read the header only."""
     if content.startswith(b"GIF"):  # Pillow fills a buffer of the declared size as it opens a GIF
         limits.check("max_pixels", _gif_screen_pixels(content), "pixels")
-    width, height = plain[1] if (plain := _plain_png(content)) else _open(content).size
+    width, height = plain[1] if (plain := plain_form(content)) else _open(content).size
     limits.check("max_pixels", width * height, "pixels")
     return ImageFile(content, width * height, plain)
 
 
 def decode(file: ImageFile) -> Image.Image:
-    try:
-        if file.plain_png:
-            mode, size = file.plain_png
-            return Image.frombytes(mode, size, file.content[PNG_START.size : -16], "zip", mode)
-    except ValueError:
-        pass  # the general decoder names the fault
+    if file.plain_png and (image := decode_plain(file)):
+        return image
     return _loaded(_open(file.content))
 
 
@@ -87,7 +78,7 @@ def fit_image(image: Image.Image, contract: ImageContract) -> Sample:
     if image.mode == "F":
         return np.repeat(np.asarray(image)[None], channels, axis=0)
     pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, channels)
-    return LEVELS.take(pixels.transpose(2, 0, 1))
+    return unit_pixels(pixels.transpose(2, 0, 1))
 
 
 def upright_and_opaque(image: Image.Image, mode: str, background: str) -> Image.Image:
@@ -112,7 +103,7 @@ def upright_and_opaque(image: Image.Image, mode: str, background: str) -> Image.
 def unit_pixels(pixels: Array) -> Sample:
     """Scale the pixels of one image to 0-1."""
     if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
-        return np.divide(pixels, np.float32(256**pixels.itemsize - 1))
+        return np.divide(pixels, np.float32(256**pixels.itemsize - 1), order="C")
     low, high = float(pixels.min()), float(pixels.max())
     if low >= -0.001 and high <= 1.001:
         return pixels.astype(np.float32).clip(0, 1)
@@ -125,23 +116,6 @@ def unit_pixels(pixels: Array) -> Sample:
         f"The pixels run from {low:g} to {high:g}. Send numbers from 0 to 1, or whole numbers from 0 to 255. "
         "Do not subtract a mean or divide by a deviation: the model normalises by itself."
     )
-
-
-def _plain_png(content: bytes) -> tuple[str, tuple[int, int]] | None:
-    """Mode and size of a PNG that is one chunk of 8-bit pixels, with nothing else that could matter.
-
-    Such a file goes straight to Pillow's C decoder. Its Python chunk parser is 70% of a small image's time.
-    """
-    if not content.endswith(PNG_END) or len(content) < PNG_START.size:
-        return None
-    first, width, height, layout, crc, length, second = PNG_START.unpack_from(content)
-    plain = (
-        (first, second) == (b"IHDR", b"IDAT")
-        and layout in PLAIN_PNG_MODES
-        and PNG_START.size + length + 16 == len(content)
-        and zlib.crc32(content[12:29]) == crc
-    )
-    return (PLAIN_PNG_MODES[layout], (width, height)) if plain and width and height else None
 
 
 def _gif_screen_pixels(content: bytes) -> int:

@@ -58,7 +58,7 @@ _THREAD = _PerThread()
 
 def _small_signal(content: bytes) -> Array | dict[str, Array] | None:
     """One or two axes of numbers, bare or under "data", without making a Python float of each."""
-    lists = content.count(b"[")
+    lists = 1 if content.rfind(b"[") == 0 else content.count(b"[")  # searching is faster than counting
     if not 0 < lists <= 1000:
         return None
     try:

@@ -36,11 +36,14 @@ class Unpacker:
         assert reading.contract
         self.reading, self._limits = reading, reading.limits
         self._contract: ImageContract | SignalContract = reading.contract
+        channels, *sides = reading.contract.shape
+        is_fixed = not getattr(reading.contract, "variable_length", None)
+        self._lone_channel = tuple(sides) if channels == 1 and is_fixed else None  # the commonest shape to come
         features = reading.columns.features if reading.columns else ()
         self._wrappers = [name for name in WRAPPER_KEYS if name not in {key(str(f)) for f in features}]
 
     def __call__(self, value: Any) -> Unpacked:
-        unpacked = self._value(value, 0)
+        unpacked = self._content(value, 0) if type(value) is bytes else self._value(value, 0)
         if self.reading.windowed or type(unpacked) is list:
             self._limits.check("max_samples", count_samples(unpacked, self._contract), "samples")
         return unpacked
@@ -67,7 +70,8 @@ class Unpacker:
         raise self._unusable(shorten(value))
 
     def _content(self, content: bytes, depth: int) -> Unpacked:
-        self._limits.check("max_body_bytes", len(content), "bytes")
+        if len(content) > self._limits.max_body_bytes:
+            self._limits.check("max_body_bytes", len(content), "bytes")
         kind = sniff(content)
         if kind in IMAGES:
             return check_image(content, self._limits)
@@ -149,6 +153,8 @@ class Unpacker:
         return found[0] if found else None
 
     def _array(self, array: Array) -> Unpacked:
+        if array.shape == self._lone_channel and array.dtype.kind == "f":
+            return array[None]
         if (sample := one_sample(array, self._contract)) is not None:
             return sample
         self._limits.check("max_samples", len(array), "samples")

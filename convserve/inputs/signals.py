@@ -67,10 +67,16 @@ def _tick(times: Array) -> float:
     return float(np.quantile(advances, 0.9, method="lower")) if len(advances) else 0.0
 
 
-def _check_values(series: Series, values: Array, start: int) -> None:
+def is_sound(values: Array) -> bool:
+    """True only if no value is too large or NaN, in one pass."""
     values = values.astype(np.float64, copy=False)
-    if np.vdot(values, values) <= LARGEST**2:  # one pass that is also false for NaN
+    return bool(np.vdot(values, values) <= LARGEST**2)
+
+
+def _check_values(series: Series, values: Array, start: int) -> None:
+    if is_sound(values):
         return
+    values = values.astype(np.float64, copy=False)
     bad = ~(np.abs(values.T) <= LARGEST)
     if bad.any():
         step, channel = np.unravel_index(bad.argmax(), bad.shape)

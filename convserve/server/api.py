@@ -2,6 +2,7 @@
 
 import itertools
 import uuid
+from dataclasses import replace
 from functools import lru_cache
 from time import perf_counter
 from urllib.parse import parse_qs, unquote
@@ -67,7 +68,7 @@ class Exchange:
     def respond(self, reply: Reply) -> None:
         api, request, seconds = self._api, self.request, perf_counter() - self.started
         if reply.error and path_of(request.target)[:1] in (("v1",), ("v2",)):  # KServe's error shape
-            reply = reply._replace(body=json_line({"error": reply.error[1]}))
+            reply = replace(reply, body=json_line({"error": reply.error[1]}))
         request_id = api.next_request_id()
         self._send(reply, request_id)
         api.metrics.by_status[reply.status // 100] += 1

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import cast
+from typing import NamedTuple, cast
 
 import httptools
 
@@ -19,11 +19,21 @@ SLOWEST_UPLOAD = 50_000  # bytes a second
 IDLE_TIMEOUTS = 2.5  # longer than a load balancer's usual 60 s, so that it is the one to close
 RECEIVING_BYTES = 256 * MIB
 SMALL_BODY = 64 * 1024
+REMEMBERED_HEADS, REMEMBERED_HEAD_BYTES = 2048, 1024
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+
+
+class Head(NamedTuple):
+    method: bytes
+    target: bytes
+    headers: dict[bytes, bytes]
+    body_bytes: int
 
 
 @dataclass
 class Clients:
+    heads: dict[bytes, Head] = field(default_factory=dict)
+    """What the parser made of recent heads. Clients repeat theirs, and the same bytes parse the same way."""
     open: set["Connection"] = field(default_factory=set)
     receiving_bytes: int = 0  # of bodies that are still arriving
     is_draining: bool = False
@@ -67,9 +77,17 @@ class Connection(asyncio.Protocol):
         del self._parser  # it refers back to this connection
 
     def data_received(self, data: bytes) -> None:
+        is_idle = not (self._receiving or self._answering or self._backlog or self._discarding or self._write_paused)
+        head, _, body = data.partition(b"\r\n\r\n") if is_idle else (b"", b"", b"")
+        known = self._clients.heads.get(head)
+        if known and known.body_bytes == len(body) > 0:
+            self._answering, self._keep_alive, self._head_only = True, True, False
+            self._api.handle(Request(known.method, known.target, known.headers, body, self._is_gone), self._send)
+            return
         while data and not (self._discarding or self._gone):
             data = self._parse(data)
         if self._backlog:
+            self._remember(head, body)
             self._advance()
 
     def eof_received(self) -> bool:
@@ -86,9 +104,10 @@ class Connection(asyncio.Protocol):
 
     # What httptools calls
 
+    def on_message_begin(self) -> None:
+        self._receiving, self._since = True, self._loop.time()
+
     def on_url(self, url: bytes) -> None:
-        if not self._receiving:
-            self._receiving, self._since = True, self._loop.time()
         self._target += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -155,6 +174,15 @@ class Connection(asyncio.Protocol):
         except ConvserveError as error:
             self._refuse(error)
         return again
+
+    def _remember(self, head: bytes, body: bytes) -> None:
+        """Only if the parser found one ordinary request, with just this body."""
+        (request, keep_alive), heads = self._backlog[0], self._clients.heads
+        is_ordinary = keep_alive and request.method in (b"POST", b"PUT") and b"expect" not in request.headers
+        if is_ordinary and len(head) < REMEMBERED_HEAD_BYTES and 0 < len(body) <= SMALL_BODY and request.body == body:
+            if len(heads) >= REMEMBERED_HEADS:
+                heads.clear()
+            heads[head] = Head(request.method, request.target, request.headers, len(body))
 
     def _is_gone(self) -> bool:
         """A client that has closed looks like one that has only stopped sending. Neither gets costly work."""

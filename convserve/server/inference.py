@@ -95,7 +95,8 @@ class InferenceApi(Api):
 
     def _predict(self, exchange: Exchange, dialect: TorchServe, name: str, version: str | None) -> Reply | None:
         request = exchange.request
-        require_method(request, b"POST", b"PUT")
+        if request.method != b"POST":
+            require_method(request, b"POST", b"PUT")
         if request.headers.get(b"content-encoding", b"identity") != b"identity":
             raise InputError("The body is compressed (it has a Content-Encoding). Send it as it is.")
 

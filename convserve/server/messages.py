@@ -1,7 +1,7 @@
 """Requests and replies, whatever carries them."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import orjson
 
@@ -11,7 +11,8 @@ EXTRA_HEADERS = {401: b"www-authenticate: Bearer\r\n", 503: b"retry-after: 1\r\n
 JSON = b"application/json"
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     method: bytes
     target: bytes
     headers: dict[bytes, bytes]  # names in lower case
@@ -20,7 +21,8 @@ class Request(NamedTuple):
     refusal: ConvserveError | None = None  # why the transport stopped reading it
 
 
-class Reply(NamedTuple):
+@dataclass(slots=True)
+class Reply:
     status: int
     body: bytes
     headers: bytes = b""  # whole lines, ready for the wire

@@ -7,11 +7,13 @@ a busy server batches by itself.
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import NamedTuple, TypeVar
 
 from convserve.errors import UnavailableError
+from convserve.inputs.alike import fit_alike
 from convserve.inputs.fitting import samples_in, working_bytes
 from convserve.inputs.raw import Fitted, Sample, Unpacked
 from convserve.limits import MIB, MemoryBudget
@@ -23,7 +25,8 @@ from convserve.server.models import Model
 
 INLINE_BODY = 64 * 1024
 INLINE_WORKING_BYTES = MIB
-INLINE_BATCH_SECONDS = 0.025
+INLINE_BATCH_SECONDS = 0.0125
+TURN = 2 * MAX_BATCH  # requests that are decoded and answered together
 THREADS = 3
 PARSED_PER_BYTE = 10  # memory that a byte of JSON or CSV takes once parsed
 QUEUED_BODY_BYTES = 256 * MIB
@@ -32,7 +35,8 @@ GONE = Reply.of_error(UnavailableError("The client closed the connection while i
 T = TypeVar("T")
 
 
-class Job(NamedTuple):
+@dataclass(slots=True)
+class Job:
     exchange: Exchange
     dialect: TorchServe
     fitted: Fitted
@@ -101,10 +105,10 @@ class Scheduler:
         if model in self._busy or model not in self._waiting:
             return None
         waiting = self._waiting.pop(model)
-        if later := waiting[MAX_BATCH:]:
+        if later := waiting[TURN:]:
             self._waiting[model] = later
         # Decoding a batch in one go, not between system calls, keeps its code in the CPU's caches.
-        jobs = [job for dialect, exchange in waiting[:MAX_BATCH] if (job := self._decode(model, dialect, exchange))]
+        jobs = self._decode(model, waiting[:TURN])
         if model.batch_seconds <= INLINE_BATCH_SECONDS or not jobs:
             return self._finish(model, _run(model, jobs))
         self._busy.add(model)
@@ -113,19 +117,33 @@ class Scheduler:
         future.add_done_callback(lambda done: self._finish(model, done.result()))
         return None
 
-    def _decode(self, model: Model, dialect: TorchServe, exchange: Exchange) -> Job | None:
-        """None if the request was refused, or proved costly and went to a thread."""
-        predictor = model.predictor
-        self.queued -= 1
+    def _decode(self, model: Model, waiting: list[tuple[TorchServe, Exchange]]) -> list[Job]:
+        """Without the requests that were refused, or proved costly and went to a thread."""
+        predictor, accepted, raws = model.predictor, [], []
+        self.queued -= len(waiting)
+        for entry in waiting:
+            try:
+                raws.append(entry[0].unpack(predictor, entry[1].request))
+                accepted.append(entry)
+            except Exception as error:
+                entry[1].respond(failure(error))
+        jobs = []
+        for (dialect, exchange), raw, sample in zip(accepted, raws, fit_alike(raws, predictor.contract), strict=True):
+            if sample is not None:
+                jobs.append(Job(exchange, dialect, sample, [sample]))
+            elif job := self._fit(model, dialect, exchange, raw):
+                jobs.append(job)
+        self.queued += len(jobs)
+        return jobs
+
+    def _fit(self, model: Model, dialect: TorchServe, exchange: Exchange, unpacked: Unpacked) -> Job | None:
         try:
-            unpacked = dialect.unpack(predictor, exchange.request)
-            if working_bytes(unpacked, predictor.contract) > INLINE_WORKING_BYTES:
+            if working_bytes(unpacked, model.predictor.contract) > INLINE_WORKING_BYTES:
                 work = partial(self._fit_and_run, model, dialect, exchange, unpacked)
             else:
-                fitted = dialect.fit(predictor, unpacked)
+                fitted = dialect.fit(model.predictor, unpacked)
                 job = Job(exchange, dialect, fitted, samples_in(fitted))
                 if len(job.samples) <= MAX_BATCH:
-                    self.queued += 1
                     return job
                 work = partial(_run, model, [job])
             self.in_thread(exchange, work, _deliver)
@@ -159,9 +177,9 @@ def _run(model: Model, jobs: list[Job]) -> Outcome:
         probabilities = model.predictor.probabilities([sample for job in jobs for sample in job.samples])
         rankings = model.predictor.rank(probabilities)
         replies, start = [], 0
-        for _, dialect, fitted, samples in jobs:
-            end = start + len(samples)
-            replies.append(dialect.reply(model, fitted, rankings[start:end], probabilities[start:end]))
+        for job in jobs:
+            end = start + len(job.samples)
+            replies.append(job.dialect.reply(model, job.fitted, rankings[start:end], probabilities[start:end]))
             start = end
     except Exception as error:
         return Outcome(exchanges, [failure(error)] * len(jobs), [], started)

@@ -37,9 +37,12 @@ def rewritten(network: nn.Sequential, shape: tuple[int, ...], *, use_winograd: b
     graph, modules = Graph(), _reordered(network)
     entry = INPUT if len(shape) == 3 else graph("Unsqueeze", INPUT, [2])
     x: Planes | Rows = Planes(graph, entry, shape[0], _sides(shape[1:], 1))
+    normalise = modules.pop(0) if len(shape) == 3 and getattr(modules[1], "padding", None) == (0, 0) else None
     while not isinstance(module := modules.pop(0), nn.Flatten | GlobalAverage):
         if isinstance(module, nn.Conv1d | nn.Conv2d | Parallel):
             branches = _filters(module, modules)
+            if normalise:
+                branches, normalise = [_after_normalising(branches[0], normalise)], None
             is_suited = isinstance(module, nn.Conv2d) and _suits_winograd(x, branches[0])
             if isinstance(x, Rows) and not is_suited:
                 raise UnsupportedError
@@ -105,6 +108,12 @@ def _filters(module: nn.Module, later: list[nn.Module]) -> list[Filters]:
         )
         for branch, own, own_bias in zip(branches, np.split(weights, cuts), np.split(bias, cuts), strict=True)
     ]
+
+
+def _after_normalising(filters: Filters, normalise: Any) -> Filters:
+    """Exact only without padding. A signal is left out too: its mean may dwarf its spread, and cost digits."""
+    weights = filters.weights / _array(normalise.std)
+    return filters._replace(weights=weights, bias=filters.bias - (weights * _array(normalise.mean)).sum((1, 2, 3)))
 
 
 def _with_batch_norm(module: nn.Module, later: list[nn.Module]) -> tuple[Array, Array]:
