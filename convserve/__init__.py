@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import importlib
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from convserve.errors import ConvserveError, InputError
 
 if TYPE_CHECKING:
     from convserve.engines import Device, Format
     from convserve.predictor import Predictor
+    from convserve.scoring.job import score
 
-__all__ = ["ConvserveError", "InputError", "load"]
+__all__ = ["ConvserveError", "InputError", "load", "score"]
 
 
 def load(
@@ -27,8 +27,10 @@ def load(
     return Predictor(Store(store).find(name), device=device, format=format)
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Let `convserve.training` work after a plain `import convserve`, without loading torch up front."""
+def __getattr__(name: str) -> Any:
+    """`convserve.training` and `convserve.score` load when they are first used."""
     if name == "training":
         return importlib.import_module("convserve.training")
+    if name == "score":
+        return importlib.import_module("convserve.scoring.job").score
     raise AttributeError(f"module 'convserve' has no attribute {name!r}")

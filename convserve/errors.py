@@ -82,6 +82,10 @@ class BundleError(UnavailableError):
     """A stored model is damaged, or gives wrong answers on this machine."""
 
 
+def unreadable(error: OSError) -> InputError:
+    return InputError(f"Cannot read the file: {error.strerror or error}.")
+
+
 def missing_extra(purpose: str, extra: str) -> ConvserveError:
     return ConvserveError(
         f"{purpose} needs the '{extra}' extra. Install convserve again with it: "

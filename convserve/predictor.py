@@ -22,7 +22,7 @@ from convserve.limits import Limits
 
 MAX_BATCH = 32
 TOP_K = 5
-PROBE_TOLERANCE = 1e-3
+PROBE_TOLERANCE = {"float32": 1e-3, "int8": 2e-2}  # another CPU may round an int8 value the other way
 
 Ranking: TypeAlias = dict[str, float]
 Answer: TypeAlias = "Ranking | dict[str, str] | list[Answer]"
@@ -32,6 +32,11 @@ def softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     exponentials: NDArray[np.float32] = np.exp(logits - logits.max(axis=1, keepdims=True))
     exponentials /= exponentials.sum(axis=1, keepdims=True)
     return exponentials
+
+
+def best_first(probabilities: NDArray[np.float32], count: int) -> NDArray[np.intp]:
+    """Each row's likeliest classes. Of equal ones, the earlier comes first."""
+    return (-probabilities).argsort(axis=1, kind="stable")[:, :count]
 
 
 class Predictor:
@@ -76,7 +81,7 @@ class Predictor:
 
     def rank(self, probabilities: NDArray[np.float32], top_k: int = TOP_K) -> list[Ranking]:
         labels = self.labels
-        best = (-probabilities).argsort(axis=1, kind="stable")[:, :top_k].tolist()
+        best = best_first(probabilities, top_k).tolist()
         return [{labels[i]: row[i] for i in order} for order, row in zip(best, probabilities.tolist(), strict=True)]
 
     @classmethod
@@ -115,7 +120,8 @@ class Predictor:
         logits = self.engine(probe.inputs(self.contract.shape, len(expected)))
         if logits.shape != (len(expected), len(self.labels)):
             raise BundleError(f"{self.bundle} lists {len(self.labels)} labels, but has {logits.shape[1]} outputs.")
-        if not np.abs(logits - expected).max() <= PROBE_TOLERANCE * max(1, np.abs(expected).max()):
+        tolerance = PROBE_TOLERANCE[self.bundle.manifest.precision]
+        if not np.abs(logits - expected).max() <= tolerance * max(1, np.abs(expected).max()):
             raise BundleError(
                 f"{self.bundle} gives other answers with {self.engine.description} than when it was "
                 "exported. Try another --format or --device, or export it again."

@@ -1,4 +1,4 @@
-"""Training, export, import and inspection. Each function loads torch on first use, so listing commands stays quick."""
+"""Training, export, import, quantisation and inspection. Each loads torch on first use, so the CLI starts quickly."""
 
 import importlib
 import importlib.util
@@ -10,15 +10,22 @@ if TYPE_CHECKING:
     from .exporting import export
     from .importing import import_model
     from .inspection import inspect
+    from .quantizing import quantize
     from .run import train
 
-__all__ = ["export", "import_model", "inspect", "train"]
-_MODULES = {"export": ".exporting", "import_model": ".importing", "inspect": ".inspection", "train": ".run"}
+__all__ = ["export", "import_model", "inspect", "quantize", "train"]
+_MODULES = {
+    "export": ".exporting",
+    "import_model": ".importing",
+    "inspect": ".inspection",
+    "quantize": ".quantizing",
+    "train": ".run",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if not all(map(importlib.util.find_spec, ("torch", "onnx", "onnxscript", "safetensors", "tensorboard"))):
-        raise missing_extra("Training, importing or inspecting", "train")
+        raise missing_extra("Training, importing, quantising or inspecting", "train")
     return getattr(importlib.import_module(_MODULES[name], __name__), name)

@@ -1,12 +1,13 @@
 """The commands that need the `train` extra."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
 from convserve.bundle.contract import ImageFit
-from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag
+from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
 
 from .options import Options
 
@@ -98,6 +99,17 @@ def import_(
             file, name, input_shape=input_shape, labels=labels, store=store, promote=promote, **preprocessing
         ).describe()
     )
+
+
+def quantize(name: Model, /, *, data: Path, table: TableFlags | None = None, store: StoreFlag = DEFAULT_STORE) -> None:
+    """Publish an int8 version for CPUs, if it answers as the float32 one does.
+
+    Args:
+        data: Labelled data, as for evaluate. A part calibrates, and the rest checks the result.
+    """
+    from . import quantize
+
+    print(quantize(name, data, store=store, **asdict(table or TableFlags())).describe())
 
 
 def inspect(

@@ -95,7 +95,8 @@ class Run:
         self._fingerprints = np.frombuffer(b"".join(map(fingerprint, data.samples)), np.uint8).reshape(
             len(data.rows), -1
         )
-        described = repr((options, data.contract, data.labels)).encode()
+        contract = data.contract.model_copy(update={"preprocessing": 1})  # its effect is in the fingerprints
+        described = repr((options, contract, data.labels)).encode()
         self._job = hashlib.sha256(described + self._fingerprints.tobytes() + data.targets.tobytes()).hexdigest()
         self._optimiser_state: checkpoints.Tensors = {}
         if unfinished := checkpoints.unfinished_run(parent, self._job):

@@ -103,6 +103,7 @@ def _image_contract(survey: list[Raw], columns: Columns | None, options: Options
             height = width = max(height, width)  # stays the same as photos are added
     background: Literal["black", "white"] = "black" if borders and np.median(borders) < 0.5 else "white"
     return ImageContract(
+        preprocessing=2,
         shape=(
             3 if colour and not options.handwriting else 1,
             *(options.sides or (max(1, round(height)), max(1, round(width)))),

@@ -30,7 +30,7 @@ class Columns(Stored):
 
 class ImageContract(Stored):
     kind: Literal["image"] = "image"
-    preprocessing: Literal[1] = 1
+    preprocessing: Literal[1, 2] = 1  # from 2, a large JPEG is decoded at a fraction of its size
     shape: tuple[Literal[1, 3], PositiveInt, PositiveInt]
     fit: ImageFit = "pad"
     resize: PositiveInt | None = None  # scale the shorter side to this and take the centre, as torchvision does

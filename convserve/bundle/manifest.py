@@ -1,7 +1,7 @@
 """A bundle is one immutable version of a model: a folder with a manifest and the files that it lists."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -61,8 +61,8 @@ def read_stored(kind: type[S], path: Path) -> S:
         raise BundleError(f"Cannot read {path}: {error.strerror}.") from None
     except ValidationError as error:
         first = error.errors()[0]
-        field = ".".join(map(str, first["loc"])) or "content"
-        raise BundleError(f"{path} is damaged or comes from a newer convserve ({field}: {first['msg']}).") from None
+        place = ".".join(map(str, first["loc"])) or "content"
+        raise BundleError(f"{path} is damaged or comes from a newer convserve ({place}: {first['msg']}).") from None
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,7 @@ class Bundle:
     version: str
     folder: Path
     manifest: Manifest
+    held: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def open(cls, name: str, version: str, folder: Path) -> "Bundle":
@@ -79,7 +80,13 @@ class Bundle:
     def __str__(self) -> str:
         return f"{self.name}:{self.version}"
 
+    def in_memory(self) -> "Bundle":
+        """With its model files, so that it can run where the store is not."""
+        return replace(self, held={file: self.read(file) for file in MODELS if file in self.manifest.files})
+
     def read(self, file: str) -> bytes:
+        if file in self.held:
+            return self.held[file]
         if file not in self.manifest.files:
             raise BundleError(f"{self} has no {file}.")
         try:

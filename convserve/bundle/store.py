@@ -135,8 +135,9 @@ class Store:
             return f"version {current.version} cannot be read to compare with"
         if new.labels != old.labels:
             return f"its labels differ from version {current.version}'s"
-        if new.input != old.input:
-            changed = [field for field, value in new.input if getattr(old.input, field, None) != value]
+        # Clients send the same payloads whichever version of the preprocessing reads them.
+        changed = [field for field, value in new.input if getattr(old.input, field, None) != value]
+        if changed := [field for field in changed if field != "preprocessing"]:
             return f"its input differs from version {current.version}'s ({', '.join(changed)})"
         return None
 

@@ -38,7 +38,7 @@ def _row(bundle: Bundle, default: Default) -> list[str]:
     return [
         str(bundle),
         "" if bundle.version != default.version else "pinned" if default.pinned else "yes",
-        f"{manifest.input.kind} {'x'.join(map(str, manifest.input.shape))}",
+        f"{manifest.input.kind} {'x'.join(map(str, manifest.input.shape))}" + ", int8" * (manifest.precision == "int8"),
         str(len(manifest.labels)),
         "" if accuracy is None else f"{accuracy:.2%}",
         manifest.created,

@@ -12,6 +12,7 @@ from convserve.errors import ConvserveError, missing_extra
 
 Device = Literal["auto", "cpu", "cuda"]
 Format = Literal["auto", "onnx", "torchscript"]
+GPU_DEVICE_FILE = Path("/dev/nvidiactl")  # checked first, since importing torch takes seconds
 
 
 class Engine(Protocol):
@@ -31,21 +32,38 @@ class InSmallBatches:
 def resolve_device(device: str) -> str:
     if device != "auto":
         return device
-    # The device file is checked first because importing torch takes seconds.
-    if Path("/dev/nvidiactl").exists() and importlib.util.find_spec("torch"):
+    if GPU_DEVICE_FILE.exists() and importlib.util.find_spec("torch"):
         import torch
 
         return "cuda" if torch.cuda.is_available() else "cpu"
     return "cpu"
 
 
-def open_engine(bundle: Bundle, format: Format, device: str, threads: int) -> Engine:
-    """`device` is auto, cpu, cuda or cuda:N. By default a CPU runs ONNX and a GPU runs TorchScript."""
-    device = "cpu" if (format, device) == ("onnx", "auto") else resolve_device(device)
-    if device.partition(":")[0] not in ("cpu", "cuda"):
+def choose_engine(bundle: Bundle, format: Format, device: str) -> tuple[Format, str]:
+    """Neither is auto afterwards. By default a CPU runs ONNX, and a GPU runs TorchScript if the bundle has it."""
+    if device.partition(":")[0] not in ("auto", "cpu", "cuda"):
         raise ConvserveError(f"Unknown device {device!r}. Use auto, cpu or cuda.")
-    if format == "auto":
-        format = "torchscript" if device != "cpu" and TORCHSCRIPT in bundle.manifest.files else "onnx"
+    if bundle.manifest.precision == "int8":
+        if device.startswith("cuda"):
+            raise ConvserveError(f"{bundle} is int8, which runs on CPUs only. Use a float32 version, or --device auto.")
+        device = "cpu"
+    if format == "onnx" or (format == "auto" and TORCHSCRIPT not in bundle.manifest.files):
+        return "onnx", device if device != "auto" else "cuda" if _onnx_has_a_gpu() else "cpu"
+    device = resolve_device(device)
+    return format if format != "auto" else "onnx" if device == "cpu" else "torchscript", device
+
+
+def _onnx_has_a_gpu() -> bool:
+    if not GPU_DEVICE_FILE.exists():
+        return False
+    from convserve.engines.onnx import can_use_cuda
+
+    return can_use_cuda()
+
+
+def open_engine(bundle: Bundle, format: Format, device: str, threads: int) -> Engine:
+    """`device` is auto, cpu, cuda or cuda:N."""
+    format, device = choose_engine(bundle, format, device)
     if format == "onnx":
         from convserve.engines.onnx import OnnxEngine
 

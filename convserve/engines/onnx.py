@@ -7,6 +7,10 @@ from convserve.errors import ConvserveError
 CUDA = "CUDAExecutionProvider"
 
 
+def can_use_cuda() -> bool:
+    return CUDA in onnxruntime.get_available_providers()
+
+
 class OnnxEngine:
     def __init__(self, model: bytes, device: str, threads: int) -> None:
         options = onnxruntime.SessionOptions()
@@ -15,7 +19,7 @@ class OnnxEngine:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.log_severity_level = 4  # errors are raised, so logging them would only repeat them
         providers: list[object] = ["CPUExecutionProvider"]
-        if device != "cpu" and CUDA in onnxruntime.get_available_providers():
+        if device != "cpu" and can_use_cuda():
             index = device.partition(":")[2] or "0"
             providers = [(CUDA, {"device_id": index, "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})]
         self._session = onnxruntime.InferenceSession(model, options, providers=providers)
@@ -24,6 +28,7 @@ class OnnxEngine:
                 "ONNX Runtime cannot use CUDA here. Install onnxruntime-gpu, or use --format torchscript "
                 "or --device cpu."
             )
+        self._session.disable_fallback()  # or an error on the GPU would quietly move the model to the CPU
         self._input = self._session.get_inputs()[0].name
         self._outputs = [self._session.get_outputs()[0].name]
         self.description = f"ONNX Runtime on {device}"

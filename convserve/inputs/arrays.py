@@ -3,7 +3,7 @@
 import io
 import math
 from itertools import chain
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -60,18 +60,27 @@ def from_tensor(data: list[Any] | Array, shape: Any, datatype: str) -> Array:
 def from_npy(content: bytes) -> Array:
     """The array shares the content's memory, so a header cannot claim more than was sent."""
     stream = io.BytesIO(content)
+    shape, is_fortran, dtype = npy_header(stream)
+    try:
+        flat = np.frombuffer(content, dtype, math.prod(shape), stream.tell())
+        return flat.reshape(shape, order="F" if is_fortran else "C")
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"Cannot read the .npy data: {error}.") from None
+
+
+def npy_header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     try:
         major, _ = np.lib.format.read_magic(stream)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = read(stream)
+        shape, is_fortran, dtype = read(stream)
         if dtype.hasobject:
             raise ValueError("it holds pickled Python objects; save an array of numbers")
-        if min(shape, default=0) < 0 or dtype.itemsize == 0:
+        if min(shape, default=0) < 0 or dtype.itemsize == 0 or dtype.subdtype:
             raise ValueError("its header is damaged")
-        flat = np.frombuffer(content, dtype, math.prod(shape), stream.tell())
-        return flat.reshape(shape, order="F" if fortran else "C")
+        np.broadcast_to(np.zeros((), np.uint8), shape)  # raises for a shape that no array can have
     except Exception as error:  # the header is a Python literal, whose parser raises many types
         raise InputError(f"Cannot read the .npy data: {str(error)[:200]}.") from None
+    return shape, is_fortran, dtype
 
 
 def one_sample(array: Array, contract: ImageContract | SignalContract) -> Array | None:

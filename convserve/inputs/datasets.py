@@ -6,17 +6,19 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from convserve.errors import InputError
-from convserve.inputs.arrays import from_npy
 from convserve.inputs.raw import Array, Reading, Record, Series
+from convserve.inputs.stored_arrays import StoredArray
 from convserve.inputs.tables.cells import numbers, text
 
 Split = Literal["train", "test"]
 IDX_IMAGES = re.compile(r"(?i)(.*)images([-.])idx3-ubyte(\.gz)?")
+IDX_LABELS = re.compile(r"(?i).*labels[-.]idx1-ubyte(\.gz)?")
+DAMAGE = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError)
 SPLIT_WORDS = {"train": ("train",), "test": ("t10k", "test")}
 LABEL_KEY = re.compile(r"(?i)(.*_)?(y|labels?|targets?|class(es)?)(_.*)?")
 
@@ -42,13 +44,13 @@ def read_idx(images: Path) -> Iterator[Record]:
 
 def _idx_array(path: Path) -> Array:
     try:
-        content = path.read_bytes()
-        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-        if not content.startswith(b"\0\0\x08"):
-            raise ValueError("it does not hold unsigned bytes")
-        shape = np.frombuffer(content, ">u4", content[3], 4)
-        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
-    except (ValueError, IndexError, EOFError, gzip.BadGzipFile, zlib.error) as error:
+        with path.open("rb") as file:
+            stream: Any = gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
+            array = StoredArray.of_idx(stream).whole()
+            if stream.read(1):  # also makes gzip compare its checksum
+                raise InputError("It holds more than its header says.")
+            return array
+    except (ValueError, *DAMAGE) as error:
         raise InputError(f"{path.name} is damaged or cut short ({error}).") from None
 
 
@@ -63,27 +65,21 @@ def labelled_arrays(samples: Array, labels: Array, source: str) -> Iterator[Reco
     spelled = labels.ravel().tolist()
     for index, (sample, label) in enumerate(zip(samples, spelled, strict=True)):
         name = label.decode(errors="replace") if isinstance(label, bytes) else label
-        yield Record.of(f"{source}:{index}", text(name), sample)
+        yield Record(f"{source}:{index}", text(name), sample)
 
 
-def read_npz(path: Path, reading: Reading, split: Split) -> tuple[Array, Array | None]:
-    """The samples and the labels. Of Keras's x_train, y_train, x_test and y_test, one split is read."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-            usable = [key for key in keys if any(word in key.lower() for word in SPLIT_WORDS[split])] or keys
-            flags = reading.flags
-            labels = [flags.label] if flags.label else list(filter(LABEL_KEY.fullmatch, usable))
-            samples = list(flags.channels) or [key for key in usable if key not in labels]
-            if len(samples) != 1 or len(labels) > 1 or not {*labels, *samples} <= set(keys):
-                raise InputError(
-                    f"The archive holds the arrays {', '.join(keys) or '(none)'}. Name the samples with "
-                    "--channels and the labels with --label."
-                )
-            arrays = [from_npy(archive.read(f"{key}.npy")) for key in samples + labels]
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise InputError(f"The archive is damaged ({error}).") from None
-    return arrays[0], arrays[1] if labels else None
+def npz_members(members: list[str], reading: Reading, split: Split) -> tuple[str, str | None]:
+    """Those of the samples and the labels. Of Keras's x_train, y_train, x_test and y_test, one split is read."""
+    keys, flags = [name.removesuffix(".npy") for name in members if name.endswith(".npy")], reading.flags
+    usable = [key for key in keys if any(word in key.lower() for word in SPLIT_WORDS[split])] or keys
+    labels = [flags.label] if flags.label else list(filter(LABEL_KEY.fullmatch, usable))
+    samples = list(flags.channels) or [key for key in usable if key not in labels]
+    if len(samples) != 1 or len(labels) > 1 or not {*labels, *samples} <= set(keys):
+        raise InputError(
+            f"The archive holds the arrays {', '.join(keys)}. Name the samples with --channels and the labels "
+            "with --label."
+        )
+    return f"{samples[0]}.npy", f"{labels[0]}.npy" if labels else None
 
 
 def read_ts(lines: Iterable[str], source: str, label: str | None) -> Iterator[Record]:
@@ -112,4 +108,4 @@ def read_ts(lines: Iterable[str], source: str, label: str | None) -> Iterator[Re
             raw = InputError(f"The channels on line {number} differ in length.")
         else:
             raw = Series(numbers(np.array(cells, object), decimal_comma=False))
-        yield Record.of(f"{source}:{number}", label or own_label, raw)
+        yield Record(f"{source}:{number}", label or own_label, raw)

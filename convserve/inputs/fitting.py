@@ -27,7 +27,7 @@ def fit(raw: Raw, contract: ImageContract | SignalContract) -> Sample | list[Sam
             raise InputError(
                 f"Got an image, but the model takes a signal: {contract.describe()}. Send JSON, CSV or .npy."
             )
-        return fit_image(decode(raw) if isinstance(raw, ImageFile) else raw, contract)
+        return fit_image(decode(raw, contract) if isinstance(raw, ImageFile) else raw, contract)
     if contract.kind == "image":
         pixels = (raw.values[0] if raw.is_row else raw.values.T) if isinstance(raw, Series) else raw
         return _fit_pixels(_arranged(pixels, contract), contract)

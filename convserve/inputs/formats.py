@@ -34,6 +34,7 @@ REFUSED = {
     "xls": "Save it as .xlsx or CSV.",
     "pickle": "Loading a pickle can run code. Save the array with numpy.save.",
 }
+ONE_LIST = re.compile(rb"\s*\[\s*[\[{]")  # of rows, as opposed to a row on each line
 _ANY = re.compile(b"|".join(b"(?P<%s>%s)" % (name.encode(), sign) for name, sign in SIGNATURES.items()), re.S)
 
 

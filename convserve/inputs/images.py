@@ -19,7 +19,7 @@ from PIL import (
 
 from convserve.bundle.contract import ImageContract
 from convserve.errors import InputError
-from convserve.inputs.formats import sniff
+from convserve.inputs.formats import IMAGES, REFUSED, sniff
 from convserve.inputs.handwriting import normalise_handwriting
 from convserve.inputs.plain_png import decode_plain, plain_form
 from convserve.inputs.raw import Array, ImageFile, Sample
@@ -44,9 +44,20 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+DRAFT_MARGIN = 4  # a JPEG decoded at reduced size keeps this many pixels for each of the model's, each way
+HANDWRITING_SIDE = 600
 WHITE = np.float32(255)
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # max_pixels decides
+
+
+def image_file(content: bytes, limits: Limits) -> ImageFile:
+    kind = sniff(content)
+    if kind in REFUSED:
+        raise InputError(f"Got {kind} data, which is not read here. {REFUSED[kind]}")
+    if kind not in IMAGES:
+        raise InputError(f"The file is {'not an image' if content else 'empty'}. Images are {', '.join(IMAGES)}.")
+    return check_image(content, limits)
 
 
 def check_image(content: bytes, limits: Limits) -> ImageFile:
@@ -58,10 +69,15 @@ def check_image(content: bytes, limits: Limits) -> ImageFile:
     return ImageFile(content, width * height, plain)
 
 
-def decode(file: ImageFile) -> Image.Image:
+def decode(file: ImageFile, contract: ImageContract | None = None) -> Image.Image:
     if file.plain_png and (image := decode_plain(file)):
         return image
-    return _loaded(_open(file.content))
+    image = _open(file.content)
+    if contract and contract.preprocessing >= 2 and image.format == "JPEG":
+        side = HANDWRITING_SIDE if contract.handwriting else DRAFT_MARGIN * max(contract.resize or 0, *contract.shape)
+        if min(image.size) >= 2 * side:
+            image.draft("L" if contract.shape[0] == 1 else None, (side, side))  # square, as EXIF may yet turn it
+    return _loaded(image)
 
 
 def fit_image(image: Image.Image, contract: ImageContract) -> Sample:

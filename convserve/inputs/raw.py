@@ -1,7 +1,7 @@
 """The shapes that input takes on its way to a tensor."""
 
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -45,23 +45,48 @@ Fitted: TypeAlias = "Sample | InputError | list[Fitted]"
 """Nested as the reply will be. An error stands in the place of a window that failed."""
 
 
+class Stack(NamedTuple):
+    """Many raw samples along the first axis, which spares a scoring job a record for each."""
+
+    names: list[str]
+    samples: Array
+    carried: list[tuple[str, ...]] | None = None
+
+
+class Ready(NamedTuple):
+    """A sample that has been fitted already."""
+
+    sample: Sample
+
+
+class Window(NamedTuple):
+    start: int
+    end: int
+    start_time: str = ""
+    end_time: str = ""
+
+
 class Record(NamedTuple):
-    """One entry of a data set. `read` defers opening a file until a worker thread is ready for it."""
+    """One entry of a data set. Only a scoring job gets stacks, ready samples, carried cells and windows."""
 
     id: str
     label: str | None
-    read: Callable[[], Raw]
+    content: Raw | InputError | Callable[[], Raw] | Stack | Ready
+    """A callable defers opening a file until a worker is ready for it."""
     group: str | None = None
     """Its value in the --group column, or else the recording that it was cut from."""
+    carried: tuple[str, ...] = ()
+    window: Window | None = None
 
-    @classmethod
-    def of(cls, id: str, label: str | None, raw: Raw | InputError, group: str | None = None) -> "Record":
-        def read() -> Raw:
-            if isinstance(raw, InputError):
-                raise raw
-            return raw
+    def read(self) -> Raw:
+        assert not isinstance(self.content, Stack | Ready)
+        if isinstance(self.content, InputError):
+            raise self.content
+        return self.content() if callable(self.content) else self.content
 
-        return cls(id, label, read, group)
+
+Listed: TypeAlias = str | Sequence[str] | None
+"""Columns in a list, or separated by commas."""
 
 
 @dataclass(frozen=True)
@@ -74,15 +99,22 @@ class ColumnFlags:
     channels: tuple[str, ...] = ()
     rows: Rows | None = None
     group: str | None = None
+    keep: tuple[str, ...] = ()
 
     @classmethod
     def parse(
-        cls, label: str | None, ids: str | None, time: str | None, channels: str | None, rows: Rows | None
+        cls,
+        label: str | None,
+        ids: Listed,
+        time: str | None,
+        channels: Listed,
+        rows: Rows | None,
+        keep: Listed = None,
     ) -> "ColumnFlags":
-        def listed(columns: str | None) -> tuple[str, ...]:
-            return tuple(column.strip() for column in columns.split(",")) if columns else ()
+        def listed(columns: Listed) -> tuple[str, ...]:
+            return tuple(map(str.strip, columns.split(",") if isinstance(columns, str) else columns)) if columns else ()
 
-        return cls(label, listed(ids), time, listed(channels), rows)
+        return cls(label, listed(ids), time, listed(channels), rows, keep=listed(keep))
 
 
 @dataclass
@@ -96,6 +128,8 @@ class Reading:
     labelled: bool = False
     windowed: bool = False
     columns: Columns | None = None
+    scoring: bool = False
+    """Memory must stay flat, whatever the size of the input."""
 
     def __post_init__(self) -> None:
         if self.contract:

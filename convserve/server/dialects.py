@@ -11,7 +11,7 @@ from convserve.inputs.arrays import from_tensor
 from convserve.inputs.fitting import errors_in
 from convserve.inputs.json_arrays import parse_request_json
 from convserve.inputs.raw import Array, Fitted, Unpacked, shorten
-from convserve.predictor import Predictor, Ranking
+from convserve.predictor import Predictor, Ranking, best_first
 from convserve.server.messages import Reply, Request
 from convserve.server.models import Model
 
@@ -80,7 +80,7 @@ class KServeV2(TorchServe):
         for name, is_binary, classes in self._outputs:
             values = probabilities if name == "probabilities" else np.array([next(iter(r)) for r in rankings], object)
             if classes:
-                order = (-probabilities).argsort(axis=1, kind="stable")[:, :classes].tolist()
+                order = best_first(probabilities, classes).tolist()
                 rows = zip(probabilities.tolist(), order, strict=True)
                 values = np.array(
                     [[f"{row[i]:f}:{i}:{model.predictor.labels[i]}" for i in best] for row, best in rows], object

@@ -1,19 +1,22 @@
 """Parquet and xlsx files, which need the `tables` extra."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from convserve.errors import InputError, missing_extra
-from convserve.inputs.raw import Reading
+from convserve.inputs.raw import Array, Reading
 from convserve.inputs.tables.cells import is_number
 from convserve.inputs.tables.header import table_with_header
-from convserve.inputs.tables.table import BLOCK_CELLS, Block, Table
+from convserve.inputs.tables.table import BLOCK_CELLS, Block, ParsedBlock, Table
+
+PAGE_BUFFER = 64 * 1024  # for each column
+BLOCK_BYTES = 8 << 20
+NUMERIC_TYPES = ("int8", "int16", "int32", "int64", "uint", "float", "double")
 
 
-def read_parquet(path: Path) -> Table:
+def read_parquet(stream: BinaryIO) -> Table:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -25,13 +28,10 @@ def read_parquet(path: Path) -> Table:
     def blocks() -> Iterator[Block]:
         done = 0
         try:
-            with pyarrow.parquet.ParquetFile(path) as file:
+            with pyarrow.parquet.ParquetFile(stream, buffer_size=PAGE_BUFFER, pre_buffer=False) as file:
                 names.extend(file.schema_arrow.names)
-                for batch in file.iter_batches(max(1, BLOCK_CELLS // max(1, len(names)))):
-                    cells = np.empty((len(batch), len(names)), object)
-                    for index, column in enumerate(batch.columns):
-                        cells[:, index] = np.fromiter(_python_values(column), object, len(batch))
-                    yield Block(cells, range(done + 1, done + len(batch) + 1))
+                for batch in file.iter_batches(_rows_at_a_time(file.metadata), use_threads=False):
+                    yield _block(batch, range(done + 1, done + len(batch) + 1))
                     done += len(batch)
         except (pyarrow.ArrowException, OSError) as error:
             raise InputError(f"The Parquet file is damaged ({error}).") from None
@@ -41,6 +41,27 @@ def read_parquet(path: Path) -> Table:
     return table
 
 
+def _rows_at_a_time(metadata: Any) -> int:
+    """A cell may hold a list or an image, so rows are weighed by their values and their bytes."""
+    if not metadata.num_rows:
+        return 1
+    group = max(map(metadata.row_group, range(metadata.num_row_groups)), key=lambda group: group.num_rows)
+    values = sum(group.column(index).num_values for index in range(group.num_columns))
+    return max(1, int(group.num_rows * min(BLOCK_CELLS / max(1, values), BLOCK_BYTES / max(1, group.total_byte_size))))
+
+
+def _block(batch: Any, lines: range) -> ParsedBlock:
+    numeric = [at for at, kind in enumerate(batch.schema.types) if str(kind).startswith(NUMERIC_TYPES)]
+    values = np.empty((len(numeric), len(batch)))
+    for row, at in enumerate(numeric):
+        values[row] = batch.column(at).to_numpy(zero_copy_only=False)  # a null becomes NaN
+
+    def spell(at: int) -> Array:
+        return np.fromiter(_python_values(batch.column(at)), object, len(batch))
+
+    return ParsedBlock(lines, batch.num_columns, numeric, values.T, spell)
+
+
 def _python_values(column: Any) -> Any:
     if str(column.type).startswith(("timestamp[ns", "duration[ns")):  # datetime has no nanoseconds
         moments = column.to_numpy(zero_copy_only=False)
@@ -48,14 +69,15 @@ def _python_values(column: Any) -> Any:
     return column.to_pylist()
 
 
-def read_xlsx(path: Path, reading: Reading) -> Table:
+def read_xlsx(stream: BinaryIO, reading: Reading) -> Table:
     """The one sheet that holds a table of numbers. Cover sheets and notes are passed over."""
     try:
         from python_calamine import CalamineError, CalamineWorkbook
     except ImportError:
         raise missing_extra("Reading xlsx", "tables") from None
     try:
-        with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
+        stream.seek(0)
+        with CalamineWorkbook.from_filelike(stream) as book:
             sheets = {name: book.get_sheet_by_name(name, load_merged_cells=False) for name in book.sheet_names}
     except CalamineError as error:
         raise InputError(f"The workbook is damaged ({error}).") from None

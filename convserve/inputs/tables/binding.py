@@ -21,6 +21,9 @@ def bind_layout(table: Table, reading: Reading, needs_label: bool, source: str) 
         return as_trained
     layout = assign_roles(table, reading, needs_label)
     by_name = bool(reading.flags.channels or (table.names and stored and stored.width is None))
+    shape = reading.contract.shape if reading.contract else (0,)
+    if not by_name and len(layout.features) not in (shape[0], math.prod(shape)):
+        layout.features = [column for column in layout.features if column not in layout.kept]
     if layout.label is None:
         if needs_label:
             layout.set_label(guess_label(table, layout, reading, source))
@@ -35,7 +38,7 @@ def bind_layout(table: Table, reading: Reading, needs_label: bool, source: str) 
             'Send a JSON array, bare or under "data".'
         )
     layout.rows = reading.flags.rows or (stored.rows if stored and by_name else _rows(table, layout, reading))
-    layout.open_ended = not (table.names or by_name or layout.label) and layout.rows == "samples"
+    layout.open_ended = not (table.names or by_name or layout.label or any(layout.kept)) and layout.rows == "samples"
     return layout
 
 
@@ -61,6 +64,7 @@ def _by_position(table: Table, stored: Columns, reading: Reading, needs_label: b
         ids=given.ids or placed(stored.ids),
         time=given.time if flags.time else next(iter(placed([stored.time])), None),
         group=given.group,
+        kept=given.kept,
     )
     if set(layout.features) & layout.roles():
         return None  # the flags describe another layout

@@ -68,6 +68,11 @@ def text(cell: object) -> str:
     return "" if cell is None else str(cell)
 
 
+def spelling(cell: object) -> str:
+    """A cell that is passed through."""
+    return cell if isinstance(cell, str) else text(cell)
+
+
 def times(cells: Array, decimal_comma: bool) -> Array:
     """Numbers keep their unit. Dates and clock times become seconds."""
     if any(is_number(cell) for cell in cells[:20]):

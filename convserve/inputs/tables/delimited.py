@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import BinaryIO
@@ -10,21 +11,25 @@ from convserve.errors import InputError, LimitError
 from convserve.inputs.raw import Reading
 from convserve.inputs.tables.cells import COMMA_DECIMAL, COMMA_THOUSANDS, is_number
 from convserve.inputs.tables.header import HEAD_ROWS, table_with_header
-from convserve.inputs.tables.table import MAX_COLUMNS, Table
+from convserve.inputs.tables.plain_lines import UNDECODABLE, parsed_block
+from convserve.inputs.tables.table import BLOCK_CELLS, MAX_COLUMNS, Row, Table
 
 SEPARATORS = "\t;|,"  # the comma is last because it may be a decimal mark beside any of the others
 LONGEST_LINE = 32 * MAX_COLUMNS
+MOST_LINES_IN_A_ROW = 200
 
 
 def text_lines(stream: BinaryIO) -> Iterator[str]:
-    with io.TextIOWrapper(stream, "utf-8-sig", newline="") as text:
-        try:
-            yield from text
-        except UnicodeDecodeError:
-            raise InputError(
-                "The content is neither UTF-8 text nor a format that convserve reads. Save a table as "
-                "'CSV UTF-8' and an image as PNG, JPEG, BMP, GIF, WebP or TIFF."
-            ) from None
+    """Bytes that are no UTF-8 refuse the file if they come early, and otherwise only their own line."""
+    with io.TextIOWrapper(stream, "utf-8-sig", "replace", newline="") as text:
+        for line in islice(text, HEAD_ROWS):
+            if UNDECODABLE in line:
+                raise InputError(
+                    "The content is neither UTF-8 text nor a format that convserve reads. Save a table as "
+                    "'CSV UTF-8' and an image as PNG, JPEG, BMP, GIF, WebP or TIFF."
+                )
+            yield line
+        yield from text
 
 
 def read_delimited(lines: Iterator[str], reading: Reading) -> Table:
@@ -71,17 +76,62 @@ def _is_one_column_with_decimal_commas(lines: list[str]) -> bool:
     return "," not in lines[0] and not lines[0].startswith("#") and all(map(COMMA_DECIMAL.fullmatch, fractions))
 
 
-def _split(lines: Iterable[str], separator: str | None) -> Iterator[tuple[int, list[str]]]:
-    bounded = (_bounded(line, separator) if len(line) > MAX_COLUMNS else line for line in lines)
+def _split(lines: Iterable[str], separator: str | None) -> Iterator[Row]:
+    """The first block's lines are split one by one, since the table's layout is read from their cells."""
+    source = (_bounded(line, separator) if len(line) > MAX_COLUMNS else line for line in lines)
+    group: deque[str] = deque()
+    number, cells_seen, width = 1, 0, 1
+    while True:
+        is_past_head = cells_seen > 1.1 * BLOCK_CELLS and number > 4 * HEAD_ROWS
+        group.extend(islice(source, max(1, BLOCK_CELLS // width) if is_past_head else HEAD_ROWS))
+        if not group:
+            return
+        if is_past_head and separator and (block := parsed_block(list(group), number, separator)):
+            yield number, block
+            number += len(group)
+            group.clear()
+        while group:
+            cells, taken = _next_row(group, source, separator, width)
+            number += taken
+            if isinstance(cells, str):
+                yield number - 1, InputError(f"Line {number - 1} {cells}")
+            else:
+                yield number - 1, cells
+                cells_seen, width = cells_seen + len(cells), len(cells) or width
+
+
+def _next_row(
+    group: deque[str], source: Iterator[str], separator: str | None, width: int
+) -> tuple[list[str] | str, int]:
+    """The cells or the fault, and how many lines they took. A stray quote costs only its own line."""
+    taken = [group.popleft()]
+    if UNDECODABLE in taken[0]:
+        return "is not UTF-8 text. Save the table as 'CSV UTF-8'.", 1
     if separator is None:
-        yield from enumerate(map(str.split, bounded), 1)
-        return
-    reader = csv.reader(bounded, delimiter=separator, skipinitialspace=True, strict=True)
+        return taken[0].split(), 1
+    if '"' not in taken[0] and " " not in taken[0]:
+        return (line.split(separator) if (line := taken[0].rstrip("\r\n")) else []), 1
+
+    def lines() -> Iterator[str]:
+        yield taken[0]
+        while len(taken) < MOST_LINES_IN_A_ROW and (line := group.popleft() if group else next(source, "")):
+            taken.append(line)
+            yield line
+
     try:
-        for cells in reader:
-            yield reader.line_num, cells
+        cells = next(csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True))
+        if len(taken) == 1 or not _swallows_rows(taken, separator, width):
+            return cells, len(taken)
+        cause = "a quote is not closed"
     except csv.Error as error:
-        raise InputError(f"Line {reader.line_num} is not valid CSV ({error}). Check its quotes.") from None
+        cause = str(error)
+    group.extendleft(reversed(taken[1:]))
+    return f"is not valid CSV ({cause}). Check its quotes.", 1
+
+
+def _swallows_rows(lines: list[str], separator: str, width: int) -> bool:
+    """Two stray quotes look like one cell of several lines, but each of those lines is a whole row."""
+    return width > 2 and all(line.count(separator) == width - 1 for line in lines if line.strip())
 
 
 def _bounded(line: str, separator: str | None) -> str:

@@ -11,7 +11,7 @@ from convserve.errors import InputError
 from convserve.inputs.raw import Array, Reading
 from convserve.inputs.tables import names
 from convserve.inputs.tables.cells import is_missing, is_number, number, text
-from convserve.inputs.tables.table import Row, Table
+from convserve.inputs.tables.table import ParsedBlock, Row, Table
 
 HEAD_ROWS = 50
 JUDGED_COLUMNS = 64
@@ -21,14 +21,16 @@ SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?", re.I)
 Cells = Sequence[object]
 
 
-def table_with_header(rows: Iterable[tuple[int, Cells]], reading: Reading) -> Table:
-    filled = ((line, cells) for line, cells in rows if not _is_decoration(cells))
+def table_with_header(rows: Iterable[Row], reading: Reading) -> Table:
+    filled = (row for row in rows if not (isinstance(row[1], list) and _is_decoration(row[1])))
     head = list(islice(filled, HEAD_ROWS))
-    header_at, data_at = _locate([_judged(cells) for _, cells in head], _expected_names(reading))
-    body = chain(head[data_at:], filled)
+    readable = [(line, cells) for line, cells in head if isinstance(cells, list)]
+    header_at, data_at = _locate([_judged(cells) for _, cells in readable], _expected_names(reading))
+    above = readable[data_at - 1][0] if data_at else 0
+    body = chain((row for row in head if row[0] > above), filled)
     if header_at is None:
-        return Table.of_rows(None, ((line, _trimmed(cells)) for line, cells in body))
-    header = head[header_at][1]
+        return Table.of_rows(None, ((line, _trimmed(row) if isinstance(row, list) else row) for line, row in body))
+    header = readable[header_at][1]
     return Table.of_rows([text(cell) for cell in _trimmed(header)], _under_header(body, header))
 
 
@@ -136,15 +138,15 @@ def _is_monotonic(values: Array) -> bool:
     return bool((values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all())
 
 
-def _under_header(body: Iterable[tuple[int, Cells]], header: Cells) -> Iterator[Row]:
+def _under_header(body: Iterable[Row], header: Cells) -> Iterator[Row]:
     width = len(_trimmed(header))
     waiting: Row | None = None  # held back, since only the last row can be a total
-    for line, cells in body:
+    for line, cells in _with_odd_blocks_split(body, header):
         if cells == header:  # files joined end to end
             continue
         if waiting:
             yield waiting
-        if len(cells) == width:
+        if isinstance(cells, InputError | ParsedBlock) or len(cells) == width:
             waiting = line, cells
         elif len(cells) > width >= len(_trimmed(cells)):
             waiting = line, cells[:width]
@@ -154,5 +156,17 @@ def _under_header(body: Iterable[tuple[int, Cells]], header: Cells) -> Iterator[
                 line,
                 InputError(f"Line {line} has {len(cells)} cells, but the header has {width}.{cause}"),
             )
-    if waiting and (isinstance(waiting[1], InputError) or not SUMMARY.fullmatch(text(waiting[1][0]))):
+    if waiting and not (isinstance(waiting[1], list) and SUMMARY.fullmatch(text(waiting[1][0]))):
         yield waiting
+
+
+def _with_odd_blocks_split(body: Iterable[Row], header: Cells) -> Iterator[Row]:
+    """A block is taken row by row if it differs from the header in width, or may repeat a header of numbers."""
+    width = len(_trimmed(header))
+    for row in body:
+        if isinstance(block := row[1], ParsedBlock) and (
+            block.width != width or (block.values == [number(header[at]) for at in block.parsed]).all(axis=1).any()
+        ):
+            yield from zip(block.lines, block.cells.tolist(), strict=True)
+        else:
+            yield row

@@ -22,6 +22,7 @@ class Layout:
     ids: list[int] = field(default_factory=list)
     time: int | None = None
     group: int | None = None
+    kept: list[int] = field(default_factory=list)
     ids_are_flagged: bool = False
     open_ended: bool = False
     """Rows may differ in length: the features run to the end of each."""
@@ -77,7 +78,7 @@ def some(columns: list[str]) -> str:
 def assign_roles(table: Table, reading: Reading, needs_label: bool) -> Layout:
     """The features are what --channels or the model names, or else every column that has no role."""
     finder, flags, stored = Finder(table), reading.flags, reading.columns
-    layout = Layout(ids_are_flagged=bool(flags.ids))
+    layout = Layout(kept=[finder.flagged("--keep", column) for column in flags.keep], ids_are_flagged=bool(flags.ids))
     if flags.channels:
         layout.features = [finder.flagged("--channels", column) for column in flags.channels]
     elif table.names and stored and stored.width is None:

@@ -1,0 +1,92 @@
+"""The models and the data that the benchmarks share. They are made once, under runs/benchmarks/."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from PIL import Image
+
+import convserve
+from convserve import samples
+from convserve.inputs.datasets import read_idx
+
+HOME = Path(os.environ.get("BENCHMARK_HOME", "runs/benchmarks")).resolve()
+STORE = HOME / "store"
+DIGITS = Path(samples.__file__).parent
+PAYLOADS = 500
+SMALL = {"arch": "textbook", "widths": "16,32", "kernels": 5, "strides": 1, "padding": 2, "dense": 64}
+
+
+def made(name: str, make) -> Path:
+    """Calls `make` with a path, unless an earlier run has finished doing so."""
+    path, staged = HOME / name, HOME / f"staged-{name}"
+    if not path.exists():
+        HOME.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(staged, ignore_errors=True)
+        make(staged)
+        staged.rename(path)
+    return path
+
+
+def digits() -> list:
+    return [record.read() for record in read_idx(DIGITS / "train-images-idx3-ubyte.gz")]
+
+
+def signals(count: int, seed: int = 0):
+    labels = np.arange(count) % 5
+    noise = np.random.default_rng(seed).normal(0, 0.3, (count, 140))
+    return (np.sin(np.arange(140) * (1 + labels[:, None]) / 10) + noise).round(6), labels
+
+
+def photo(seed: int, size=(4000, 3000)) -> Image.Image:
+    """Smooth colours under grain, which compresses about as a phone's photo does."""
+    random = np.random.default_rng(seed)
+    scene = Image.fromarray(random.integers(0, 256, (6, 8, 3), np.uint8)).resize(size, Image.Resampling.BICUBIC)
+    grain = random.integers(-9, 10, (size[1], size[0], 1), np.int16)
+    return Image.fromarray((np.asarray(scene) + grain).clip(0, 255).astype(np.uint8))
+
+
+def _train(store: Path) -> None:
+    where = {"store": store, "runs": HOME / "runs", "epochs": 3, "quiet": True, "device": "cpu"}
+    train = convserve.training.train
+    x, y = signals(PAYLOADS)
+    np.savez(HOME / "signals.npz", x=x, y=y)
+    np.savez(HOME / "colours.npz", x=[photo(seed, (32, 32)) for seed in range(200)], y=np.arange(200) % 4)
+    train(DIGITS, "lenet", arch="lenet", **where)
+    train(DIGITS, "handwriting", handwriting=True, **where)
+    train(HOME / "colours.npz", "photos", fit="stretch", **where)
+    train(HOME / "signals.npz", "cnn1d", **where)
+    train(HOME / "signals.npz", "small", **SMALL, **where)
+    convserve.training.quantize("lenet", DIGITS / "train-images-idx3-ubyte.gz", store=store)
+
+
+def models() -> Path:
+    """lenet:2 is the int8 version of lenet:1."""
+    return made("store", _train)
+
+
+def payloads(model: str) -> Path:
+    """A folder of request bodies, named from 0."""
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        if model == "lenet":
+            for index, digit in enumerate(digits()[::9][:PAYLOADS]):
+                Image.fromarray(digit).save(folder / str(index), "PNG")
+        else:
+            for index, signal in enumerate(signals(PAYLOADS, seed=1)[0]):
+                (folder / str(index)).write_text(json.dumps(signal.tolist()))
+
+    return made(f"payloads-{model}", write)
+
+
+def spread(values, digits: int) -> str:
+    return f"{median(values):,.{digits}f} ({min(values):,.{digits}f}-{max(values):,.{digits}f})"
+
+
+def print_table(title: str, header: list[str], rows) -> None:
+    lines = [header, ["---"] * len(header), *rows]
+    print(f"\n{title}\n", *(f"| {' | '.join(map(str, line))} |" for line in lines), sep="\n", flush=True)

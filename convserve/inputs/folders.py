@@ -1,0 +1,35 @@
+"""The files of a folder, in order, without what operating systems and authors leave beside the data."""
+
+import os
+from collections.abc import Iterator
+from operator import attrgetter
+from pathlib import Path
+
+CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
+NOTES = {name + suffix for name in ("readme", "license", "licence") for suffix in ("", ".md", ".txt")}
+
+
+def is_clutter(name: str, is_folder: bool) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in CLUTTER or (not is_folder and name.lower() in NOTES)
+
+
+def holds_clutter(relative: str) -> bool:
+    """For a file's path inside an archive or a bucket."""
+    *folders, file = relative.split("/")
+    return is_clutter(file, False) or any(is_clutter(name, True) for name in folders if name not in (".", ".."))
+
+
+def entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as found:
+        return sorted((entry for entry in found if not is_clutter(entry.name, entry.is_dir())), key=attrgetter("name"))
+
+
+def walk(folder: str | Path, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Paths are strings, since making a Path takes as long as reading a small file."""
+    if (real := os.path.realpath(folder)) in above:  # a link may lead back up
+        return
+    for path, is_folder in [(entry.path, entry.is_dir()) for entry in entries(folder)]:
+        if is_folder:
+            yield from walk(path, above | {real})
+        else:
+            yield path

@@ -1,0 +1,230 @@
+"""A float32 version to a static int8 one, published only if it answers as the original does."""
+
+import heapq
+import logging
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnxruntime import quantization
+
+from convserve.bundle.contract import Rows
+from convserve.bundle.manifest import CPU_ONNX, FINGERPRINTS, ONNX, Bundle
+from convserve.bundle.store import Publication, Store
+from convserve.engines import Engine, InSmallBatches
+from convserve.engines.onnx import OnnxEngine
+from convserve.errors import ConvserveError, InputError
+from convserve.evaluation import NO_LABEL, fingerprint
+from convserve.inputs.chunks import fit_chunks
+from convserve.inputs.raw import Array, ColumnFlags, Listed, Sample
+from convserve.inputs.readers import read
+from convserve.predictor import MAX_BATCH, PROBE_TOLERANCE, Predictor
+
+from .exporting import manifest_of
+from .named_data import locate
+from .timing import Speed, time_graphs
+
+MOST_ACCURACY_LOST, LEAST_AGREEMENT = 0.002, 0.995
+CALIBRATION_SAMPLES, LEAST_CHECKED = 512, 50
+WEIGHTED = ("Conv", "Gemm", "MatMul")
+NARROW = 8  # a convolution with fewer input channels is slower in int8
+
+
+@dataclass
+class Trial:
+    graph: bytes
+    engine: Engine
+    correct: int = 0
+    agreed: int = 0
+
+
+@dataclass(frozen=True)
+class Quantized:
+    publication: Publication
+    samples: int
+    accuracy: float
+    float32_accuracy: float
+    agreement: float
+    speed: Speed
+    float32_speed: Speed
+
+    def describe(self) -> str:
+        ours, theirs = self.speed.batched, self.float32_speed.batched
+        return (
+            f"On {self.samples:,} samples not used for calibration: accuracy {self.accuracy:.2%} against float32's "
+            f"{self.float32_accuracy:.2%}, and {self.agreement:.2%} of labels agree.\n"
+            f"On one core of this machine a sample takes {ours * 1e6:.0f} µs against {theirs * 1e6:.0f}, in batches"
+            f"{'.' if ours < 0.95 * theirs else ', so int8 gains no speed here.'}\n{self.publication.describe()}"
+        )
+
+
+def quantize(
+    name: str,
+    data: str | Path,
+    *,
+    store: str | Path = "model_store",
+    label: str | None = None,
+    id: Listed = None,
+    time: str | None = None,
+    channels: Listed = None,
+    rows: Rows | None = None,
+) -> Quantized:
+    """Calibrate on a part of the labelled `data`, check on the rest, and publish an int8 version."""
+    bundle = Store(store).find(name)
+    if bundle.manifest.precision != "float32":
+        raise InputError(f"{bundle} is int8 already. Name a float32 version, as {bundle.name}:VERSION.")
+    original = Predictor(bundle, device="cpu")
+    path, flags = Path(locate(Path(data))), ColumnFlags.parse(label, id, time, channels, rows)
+    calibration = _calibration(original, path, flags)
+    trials = [Trial(graph, _engine(graph, bundle)) for graph in _graphs(bundle, np.array(list(calibration.values())))]
+    checked = correct = 0
+    for samples, labels in _batches(original, path, flags, calibration):
+        expected = original.engine(samples).argmax(axis=1)
+        checked, correct = checked + len(samples), correct + int((expected == labels).sum())
+        for trial in trials:
+            found = trial.engine(samples).argmax(axis=1)
+            trial.correct += int((found == labels).sum())
+            trial.agreed += int((found == expected).sum())
+    if checked < LEAST_CHECKED or not correct:
+        problem = f"only {checked} samples to check on" if correct or not checked else "none of the model's labels"
+        raise InputError(f"{data} has {problem}. Give labelled data like the model's, ideally 1,000 samples or more.")
+    sound = [
+        t
+        for t in trials
+        if correct - t.correct <= MOST_ACCURACY_LOST * checked and t.agreed >= LEAST_AGREEMENT * checked
+    ]
+    if not sound:
+        best = max(trials, key=lambda trial: trial.agreed)
+        raise ConvserveError(
+            f"Nothing was published. In int8, accuracy goes from {correct / checked:.2%} to "
+            f"{best.correct / checked:.2%} and {best.agreed / checked:.2%} of labels agree, on {checked:,} samples. It may fall by "
+            f"{100 * MOST_ACCURACY_LOST:g} points, and {LEAST_AGREEMENT:.1%} must agree."
+        )
+    inputs = bundle.manifest.probe.inputs(original.contract.shape, bundle.manifest.batch_limit or MAX_BATCH)
+    served = bundle.read(CPU_ONNX if CPU_ONNX in bundle.manifest.files else ONNX)
+    before, *speeds = time_graphs([served, *(trial.graph for trial in sound)], inputs)
+    speed, best = min(zip(speeds, sound, strict=True), key=lambda pair: pair[0].batched)
+    figures = {
+        "accuracy": best.correct / checked,
+        "float32_accuracy": correct / checked,
+        "agreement": best.agreed / checked,
+    }
+    return Quantized(
+        _publish(bundle, best, figures, Store(store)), checked, speed=speed, float32_speed=before, **figures
+    )
+
+
+def _labelled(predictor: Predictor, path: Path, flags: ColumnFlags) -> Iterator[tuple[Sample, str]]:
+    problem, has_any = NO_LABEL, False
+    for chunk in fit_chunks(read(path, predictor.reading(flags, labelled=True)), predictor.contract):
+        for row in chunk:
+            if isinstance(row.sample, InputError):
+                problem = f"{row.id}: {row.sample}"
+            elif row.label:
+                has_any = True
+                yield row.sample, row.label
+    if not has_any:
+        raise InputError(f"No sample of {path} can be used. {problem}")
+
+
+def _calibration(predictor: Predictor, path: Path, flags: ColumnFlags) -> dict[bytes, Sample]:
+    """At most a quarter of the data. Hashes choose, so the order of the data does not matter."""
+    count = 0
+
+    def hashed() -> Iterator[tuple[bytes, Sample]]:
+        nonlocal count
+        for sample, _ in _labelled(predictor, path, flags):
+            count += 1
+            yield fingerprint(sample), sample
+
+    chosen = heapq.nsmallest(CALIBRATION_SAMPLES, hashed(), key=lambda pair: pair[0])
+    return dict(chosen[: max(1, count // 4)])
+
+
+def _batches(
+    predictor: Predictor, path: Path, flags: ColumnFlags, without: dict[bytes, Sample]
+) -> Iterator[tuple[Array, Array]]:
+    classes = {label: index for index, label in enumerate(predictor.labels)}
+    rest = (pair for pair in _labelled(predictor, path, flags) if fingerprint(pair[0]) not in without)
+    while batch := list(islice(rest, MAX_BATCH)):
+        yield np.array([sample for sample, _ in batch]), np.array([classes.get(label, -1) for _, label in batch])
+
+
+def _engine(graph: bytes, bundle: Bundle) -> Engine:
+    engine, limit = OnnxEngine(graph, "cpu", 1), bundle.manifest.batch_limit
+    return InSmallBatches(engine, limit) if limit else engine
+
+
+def _graphs(bundle: Bundle, samples: Array) -> list[bytes]:
+    """The plain graph in int8, and the rewritten one with int8 dense layers. Which is faster depends on the CPU."""
+    graphs = []
+    for file, operators in [(ONNX, WEIGHTED), (CPU_ONNX, ("Gemm",))]:
+        if file in bundle.manifest.files:
+            model = onnx.load_from_string(bundle.read(file))
+            if nodes := _nodes_to_quantize(model, operators, at_least_one=file == ONNX):
+                graphs.append(_in_int8(model, nodes, samples, bundle.manifest.batch_limit or MAX_BATCH))
+    if not graphs:
+        raise InputError(f"{bundle} has no convolution or dense layer to quantise.")
+    return graphs
+
+
+def _nodes_to_quantize(model: onnx.ModelProto, operators: tuple[str, ...], at_least_one: bool) -> list[str]:
+    """Not the last layer, since 256 levels of logits would make probabilities coarse."""
+    weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    for index, node in enumerate(model.graph.node):
+        node.name = f"{node.op_type}_{index}"
+    weighted = [node for node in model.graph.node if node.op_type in operators and node.input[1] in weights]
+    chosen = [node for node in weighted[:-1] if node.op_type != "Conv" or weights[node.input[1]][1] >= NARROW]
+    chosen = chosen or weighted[-1:] * at_least_one
+    quantized = {node.output[0] for node in chosen}
+    for node in model.graph.node:
+        if node.op_type in ("Relu", "MaxPool") and node.input[0] in quantized:
+            chosen.append(node)
+            quantized.add(node.output[0])
+    return [node.name for node in chosen]
+
+
+def _in_int8(model: onnx.ModelProto, nodes: list[str], samples: Array, batch: int) -> bytes:
+    batches = ({model.graph.input[0].name: samples[at : at + batch]} for at in range(0, len(samples), batch))
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> dict[str, Array] | None:
+            return next(batches, None)
+
+    logging.disable(logging.WARNING)  # advice to preprocess the graph, through the root logger
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            if model.opset_import[0].version < 13:  # the first with a scale per channel
+                model = onnx.version_converter.convert_version(model, 13)
+            quantization.quantize_static(
+                model,
+                Path(folder, ONNX),
+                Reader(),
+                nodes_to_quantize=nodes,
+                per_channel=True,
+                reduce_range=True,  # 7-bit weights: 8-bit ones saturate the 16-bit sums of a CPU without VNNI
+                activation_type=quantization.QuantType.QUInt8,
+            )
+            return Path(folder, ONNX).read_bytes()
+    except Exception as error:  # the quantiser raises many types
+        raise ConvserveError(f"ONNX Runtime cannot quantise this graph: {error}") from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _publish(original: Bundle, trial: Trial, figures: dict[str, float], store: Store) -> Publication:
+    manifest = original.manifest
+    inputs = manifest.probe.inputs(manifest.input.shape, MAX_BATCH)
+    logits, alone = trial.engine(inputs), InSmallBatches(trial.engine, 1)(inputs)
+    if np.abs(logits - alone).max() > PROBE_TOLERANCE["int8"] * max(1, np.abs(logits).max()):
+        raise ConvserveError("In int8, a sample's answer depends on its batch, so nothing was published.")
+    files = {ONNX: trial.graph} | {file: original.read(file) for file in manifest.files.keys() & {FINGERPRINTS}}
+    described = manifest.model_dump(include={"input", "labels", "batch_limit"})
+    metrics = {f"quantized_{name}": value for name, value in figures.items()}
+    training = {"quantized_from": original.version}
+    int8 = manifest_of(files, manifest.probe, logits, precision="int8", metrics=metrics, training=training, **described)
+    return store.publish(original.name, int8, files)
