@@ -1,5 +1,6 @@
 """Helpers that tests share."""
 
+import csv
 import io
 import os
 import shutil
@@ -47,6 +48,11 @@ def npy(array):
     stream = io.BytesIO()
     np.save(stream, array)
     return stream.getvalue()
+
+
+def rows_of(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def best(answer):

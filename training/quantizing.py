@@ -101,8 +101,8 @@ def quantize(
         best = max(trials, key=lambda trial: trial.agreed)
         raise ConvserveError(
             f"Nothing was published. In int8, accuracy goes from {correct / checked:.2%} to "
-            f"{best.correct / checked:.2%} and {best.agreed / checked:.2%} of labels agree, on {checked:,} samples. It may fall by "
-            f"{100 * MOST_ACCURACY_LOST:g} points, and {LEAST_AGREEMENT:.1%} must agree."
+            f"{best.correct / checked:.2%} and {best.agreed / checked:.2%} of labels agree, on {checked:,} "
+            f"samples. It may fall by {100 * MOST_ACCURACY_LOST:g} points, and {LEAST_AGREEMENT:.1%} must agree."
         )
     inputs = bundle.manifest.probe.inputs(original.contract.shape, bundle.manifest.batch_limit or MAX_BATCH)
     served = bundle.read(CPU_ONNX if CPU_ONNX in bundle.manifest.files else ONNX)

@@ -68,8 +68,10 @@ def _tick(times: Array) -> float:
 
 
 def is_sound(values: Array) -> bool:
-    """True only if no value is too large or NaN, in one pass."""
+    """True only if no value is too large or NaN."""
     values = values.astype(np.float64, copy=False)
+    if values.size > 10_000:  # where vdot would wake BLAS's threads, which then spin
+        return bool(-LARGEST <= values.min() <= values.max() <= LARGEST)
     return bool(np.vdot(values, values) <= LARGEST**2)
 
 

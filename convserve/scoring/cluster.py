@@ -1,93 +1,62 @@
 """Scoring on Ray Data. One task on this node reads; actors anywhere score, and need no store and no shared disk."""
 
 import logging
-import os
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from convserve.errors import ConvserveError, missing_extra
+import pyarrow
+import ray
+import ray.data
+
+from convserve.bundle.manifest import TORCHSCRIPT
+from convserve.errors import ConvserveError
 from convserve.scoring.chunks import Chunker
 from convserve.scoring.scorer import Scored, Scorer
 
-os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-try:
-    import pyarrow
-    import ray
-    import ray.data
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-except ImportError:
-    raise missing_extra("Scoring on Ray", "ray") from None
-
 BUFFERED_BYTES = 256 << 20  # how far reading may run ahead
+ACTORS_PER_GPU = 4  # each also decodes, which one core cannot do as fast as a GPU scores
 
 
-def score_on_ray(scorer: Scorer, chunker: Chunker, address: str, workers: int | None) -> Iterator[Scored]:
-    with _connected(address):
-        resources = ray.cluster_resources()
-        if scorer.device == "cuda" and not resources.get("GPU"):
-            raise ConvserveError("CUDA was asked for, but the Ray cluster has no GPU.")
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        dataset = ray.data.read_datasource(
+def score_on_ray(scorer: Scorer, chunker: Chunker, workers: int | None) -> Iterator[Scored]:
+    cpus, gpus = (int(ray.cluster_resources().get(kind, 0)) for kind in ("CPU", "GPU"))
+    if scorer.device == "auto":
+        can_use_gpu = gpus and scorer.format != "onnx" and TORCHSCRIPT in scorer.bundle.manifest.files
+        scorer = replace(scorer, device="cuda" if can_use_gpu else "cpu")
+    if scorer.device == "cuda" and not gpus:
+        raise ConvserveError("CUDA was asked for, but the Ray cluster has no GPU.")
+    on_gpu = scorer.device == "cuda"
+    actors = workers or max(1, min(cpus, ACTORS_PER_GPU * gpus) if on_gpu else cpus)
+    context = ray.data.DataContext.get_current().copy()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.target_max_block_size = 1  # a block for each chunk, or they would all go to one actor
+    context.execution_options.preserve_order = True
+    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
+        object_store_memory=BUFFERED_BYTES
+    )
+    for handler in logging.getLogger("ray.data").handlers:
+        handler.setLevel(logging.ERROR)
+    with ray.data.DataContext.current(context):
+        chunks = ray.data.read_datasource(
             _Chunks(replace(chunker, workers_see_files=False)),
             override_num_blocks=1,
-            ray_remote_args={"num_cpus": 0, "scheduling_strategy": here},
+            num_cpus=0,  # a head node often has none to give
+            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
         )
-        context = dataset.context
-        context.execution_options.preserve_order = True
-        context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
-            object_store_memory=BUFFERED_BYTES
+        results = chunks.map(
+            _Scoring,
+            fn_constructor_args=(scorer,),
+            compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=actors, max_size=actors),
+            num_cpus=1,
+            num_gpus=on_gpu / ACTORS_PER_GPU,
         )
-        uses_gpu = scorer.device == "cuda" or (
-            scorer.device == "auto" and resources.get("GPU") and scorer.format == "torchscript"
-        )
-        if uses_gpu:
-            dataset = dataset.map(_Step(scorer, "prepare").__call__)
-        most = workers or int(resources.get("GPU" if uses_gpu else "CPU", 1))
-        scorer = (
-            replace(scorer, device="cuda")
-            if uses_gpu
-            else scorer
-            if scorer.device == "cpu"
-            else replace(scorer, device="cpu", format="auto")
-        )
-        dataset = dataset.map(
-            _Step,
-            fn_constructor_args=(scorer, "finish" if uses_gpu else "__call__"),
-            compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=most, max_size=most),
-            **({"num_gpus": 1} if uses_gpu else {"num_cpus": 1}),
-        )
-        for expected, row in enumerate(dataset.iter_rows()):
-            result = pickle.loads(row["work"])
-            if isinstance(result, Exception):
+        for expected, row in enumerate(results.iter_rows()):
+            if isinstance(result := pickle.loads(row["work"]), Exception):
                 raise result
             if row["index"] != expected:
                 raise ConvserveError("Ray lost or repeated a part of the input. The same command resumes the job.")
             yield result
-
-
-@contextmanager
-def _connected(address: str) -> Iterator[None]:
-    """A caller's own connection is used, and left open."""
-    is_ours = not ray.is_initialized()
-    if address.startswith("ray://"):
-        raise ConvserveError("Ray Data cannot run through ray://. Run this on a node of the cluster, with --ray auto.")
-    try:
-        if is_ours:
-            options: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-        context = ray.data.DataContext.get_current().copy()
-        context.enable_progress_bars = context.print_on_execution_start = False
-        context.target_max_block_size = 1  # a block for each chunk, or they would all go to one actor
-        with ray.data.DataContext.current(context):
-            yield
-    except (ConnectionError, ray.exceptions.RayError) as error:
-        raise ConvserveError(f"Ray at {address} failed: {str(error).strip().splitlines()[-1]}") from error
-    finally:
-        if is_ours:
-            ray.shutdown()
 
 
 class _Chunks(ray.data.Datasource):  # type: ignore[misc]
@@ -112,14 +81,14 @@ class _Chunks(ray.data.Datasource):  # type: ignore[misc]
             yield pyarrow.table({"index": [index], "work": [pickle.dumps(error)]})
 
 
-class _Step:
-    def __init__(self, scorer: Scorer, method: str) -> None:
-        self._work = getattr(scorer, method)
+class _Scoring:
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         work = pickle.loads(row["work"])
         try:
-            result = work if isinstance(work, Exception) else self._work(work)
+            result = work if isinstance(work, Exception) else self._scorer(work)
         except ConvserveError as error:
             result = error
         return {"index": row["index"], "work": pickle.dumps(result)}

@@ -22,6 +22,7 @@ from convserve.scoring.chunks import Chunker
 from convserve.scoring.journal import State, open_journal
 from convserve.scoring.processes import score_here
 from convserve.scoring.progress import progress_bar
+from convserve.scoring.ray_session import ray_session
 from convserve.scoring.rows import Rows, kind_of
 from convserve.scoring.scorer import Scored, Scorer
 from convserve.scoring.sources import Source
@@ -143,9 +144,10 @@ def _results(
     scorer: Scorer, chunker: Chunker, ray: str | None, workers: int | None, say: Callable[[str], None]
 ) -> Generator[Scored, None, None]:
     if ray:
-        from convserve.scoring.cluster import score_on_ray
+        with ray_session(ray):
+            from convserve.scoring.cluster import score_on_ray
 
-        yield from score_on_ray(scorer, chunker, ray, workers)
+            yield from score_on_ray(scorer, chunker, workers)
         return
     scorer.format, scorer.device = choose_engine(scorer.bundle, scorer.format, scorer.device)
     if scorer.device != "cpu":

@@ -104,19 +104,20 @@ class Source:
         filesystem, path = uris.open_uri(self.given)
         parts = path.rstrip("/").split("/")
         fixed = next((index for index, part in enumerate(parts) if glob.has_magic(part)), len(parts))
-        root, pattern = "/".join(parts[:fixed]), "/".join(parts[fixed:])
+        root, pattern = "/".join(parts[:fixed]), parts[fixed:]
         for info in sorted(uris.listing(filesystem, root, self.given), key=lambda info: info.path.split("/")):
             name = info.path[len(root) + 1 :]
-            if not name or not (folders.holds_clutter(name) or (pattern and not _fits(name, pattern))):
+            if not name or (_fits(name.split("/"), pattern) and not folders.holds_clutter(name)):
                 yield File(name or info.base_name, info.path, info.size, info.mtime_ns, filesystem)
 
 
-def _fits(name: str, pattern: str) -> bool:
+def _fits(parts: list[str], pattern: list[str]) -> bool:
     """As in a shell: only ** crosses folders, and a folder that matches brings its files."""
-    if "**" in pattern:
-        return fnmatchcase(name, pattern.replace("**/", "*"))
-    parts, wanted = name.split("/"), pattern.split("/")
-    return len(parts) >= len(wanted) and all(map(fnmatchcase, parts, wanted))
+    if not (parts and pattern):
+        return not pattern
+    if pattern[0] == "**":
+        return _fits(parts, pattern[1:]) or _fits(parts[1:], pattern)
+    return fnmatchcase(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
 
 
 def _on_disk(name: str, path: str) -> File:

@@ -58,6 +58,8 @@ def numbers(cells: Array, decimal_comma: bool) -> Array:
 
 def text(cell: object) -> str:
     """A label or an id keeps its spelling, except for the floats that UCR files and spreadsheets write."""
+    if type(cell) is int or (type(cell) is str and cell.isdecimal()):
+        return str(cell)
     if isinstance(cell, str):
         cell = unicodedata.normalize("NFC", cell.strip())  # an accent has two encodings
         if not UCR_LABEL.fullmatch(cell):

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import BinaryIO
 
+import simdjson
+
 from convserve.errors import InputError, LimitError
 from convserve.inputs.raw import Reading
 from convserve.inputs.tables.cells import COMMA_DECIMAL, COMMA_THOUSANDS, is_number
@@ -80,13 +82,14 @@ def _split(lines: Iterable[str], separator: str | None) -> Iterator[Row]:
     """The first block's lines are split one by one, since the table's layout is read from their cells."""
     source = (_bounded(line, separator) if len(line) > MAX_COLUMNS else line for line in lines)
     group: deque[str] = deque()
+    parser = simdjson.Parser()
     number, cells_seen, width = 1, 0, 1
     while True:
         is_past_head = cells_seen > 1.1 * BLOCK_CELLS and number > 4 * HEAD_ROWS
         group.extend(islice(source, max(1, BLOCK_CELLS // width) if is_past_head else HEAD_ROWS))
         if not group:
             return
-        if is_past_head and separator and (block := parsed_block(list(group), number, separator)):
+        if is_past_head and separator and (block := parsed_block(list(group), number, separator, parser)):
             yield number, block
             number += len(group)
             group.clear()

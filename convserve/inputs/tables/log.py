@@ -58,7 +58,8 @@ class Log:
         spellings: dict[str, str] = {}  # one string object per distinct value
         for block in blocks:
             values.append(block.numbers(layout.features, table.decimal_comma))
-            values[-1][list(block.faults)] = np.nan
+            if block.faults:
+                values[-1][list(block.faults)] = np.nan
             places.note(block, values[-1])
             lines.append(np.asarray(block.lines))
             if layout.time is not None:

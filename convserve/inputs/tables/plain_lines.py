@@ -18,7 +18,7 @@ NUMBER = re.compile(r"\s*-?(0|[1-9]\d*)([.,]\d+)?([eE][-+]?\d+)?\s*")
 UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
 
 
-def parsed_block(lines: list[str], first_line: int, separator: str) -> ParsedBlock | None:
+def parsed_block(lines: list[str], first_line: int, separator: str, parser: simdjson.Parser) -> ParsedBlock | None:
     cells = lines[0].split(separator)
     width, span = len(cells), _longest_run_of_numbers(cells)
     if not span or SUMMARY.fullmatch(lines[-1].partition(separator)[0].strip(' "')):
@@ -36,13 +36,11 @@ def parsed_block(lines: list[str], first_line: int, separator: str) -> ParsedBlo
         is_whole = len(others) == len(lines) and set(map(len, others)) == {width - len(span) + 1}
         if not is_whole or UNDECODABLE in "".join(outside):
             return None
-    text = "],[".join(middles)
     decimal_comma = separator != "," and any("," in middle for middle in middles)
-    if any("[" in middle for middle in middles) or (decimal_comma and "." in text):
+    if any("[" in middle or (decimal_comma and "." in middle) for middle in middles):
         return None
-    if decimal_comma:
-        text = "],[".join([middle.replace(",", ".") for middle in middles])
-    values = _matrix(f"[[{text.replace(separator, ',')}]]", len(lines), len(span))
+    rows = middles if separator == "," else [middle.replace(",", ".").replace(separator, ",") for middle in middles]
+    values = _matrix(parser, rows, len(span))
     if values is None:
         return None
 
@@ -62,12 +60,12 @@ def _longest_run_of_numbers(cells: list[str]) -> range:
     return range(longest[0], longest[-1] + 1) if longest else range(0)
 
 
-def _matrix(text: str, height: int, width: int) -> Array | None:
+def _matrix(parser: simdjson.Parser, lines: list[str], width: int) -> Array | None:
     try:
-        rows = simdjson.Parser().parse(text.encode())
+        rows = parser.parse(f"[[{'],['.join(lines)}]]")
         assert isinstance(rows, simdjson.Array)
-        if len(rows) == height and set(map(len, rows)) == {width}:  # type: ignore[arg-type]
-            return np.frombuffer(rows.as_buffer(of_type="d")).reshape(height, width)
+        if len(rows) == len(lines) and set(map(len, rows)) == {width}:  # type: ignore[arg-type]
+            return np.frombuffer(rows.as_buffer(of_type="d")).reshape(len(lines), width)
     except (ValueError, TypeError, RuntimeError):
         pass
     return None

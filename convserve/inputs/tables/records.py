@@ -50,7 +50,8 @@ def _samples(table: Table, layout: Layout, reading: Reading, source: str, label:
         names, carried = _names(block, layout), _carried(block, layout)
         shape = reading.contract.shape if reading.contract and reading.scoring else (0,)
         if shape[0] == 1 and math.prod(shape) == len(features) and not block.faults and is_sound(values):
-            yield Record(source, None, Stack(names, values, carried))
+            is_signal = len(shape) == 2  # whether pixels are whole numbers must be judged unrounded
+            yield Record(source, None, Stack(names, values.astype(np.float32) if is_signal else values, carried))
             continue
         labels, groups = (None if at is None else block.column(at) for at in (layout.label, layout.group))
         incomplete = np.isnan(values[:, -1]).tolist()
@@ -70,8 +71,8 @@ def _names(block: Block, layout: Layout) -> list[str]:
     """Each row's ids, or else its line."""
     if not layout.ids:
         return list(map(str, block.lines))
-    ids = zip(*(map(text, block.column(column)) for column in layout.ids), strict=True)
-    return ["/".join(parts) if any(parts) else str(line) for parts, line in zip(ids, block.lines, strict=True)]
+    ids = map("/".join, zip(*(map(text, block.column(column)) for column in layout.ids), strict=True))
+    return [id if id.strip("/") else str(line) for id, line in zip(ids, block.lines, strict=True)]
 
 
 def _carried(block: Block, layout: Layout) -> list[tuple[str, ...]]:

@@ -56,6 +56,8 @@ class ParsedBlock(Block):
     def numbers(self, columns: Sequence[int], decimal_comma: bool) -> Array:
         if decimal_comma != self._decimal_comma:
             return super().numbers(columns, decimal_comma)
+        if list(columns) == list(self.parsed):
+            return self.values
         places = {column: at for at, column in enumerate(self.parsed)}
         if not places.keys() & set(columns):
             return super().numbers(columns, decimal_comma)

@@ -1,0 +1,124 @@
+"""A real Ray cluster of two nodes and a mock of S3, all on loopback."""
+
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import boto3
+import psutil
+import pytest
+from support import CONVSERVE, SAMPLES, SEVEN, eventually, free_ports, rows_of
+
+import convserve
+
+IDX = SAMPLES / "train-images-idx3-ubyte.gz"
+ON_LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for binding to 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(),
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+
+
+@contextmanager
+def started(*arguments, **env):
+    with subprocess.Popen([sys.executable, "-m", *map(str, arguments)], env=os.environ | ON_LOOPBACK | env) as process:
+        try:
+            yield psutil.Process(process.pid)
+        finally:
+            for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def named(process, word):
+    found = []
+    for child in process.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] * (word in " ".join(child.cmdline()[:1]))
+    return found
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    address = f"127.0.0.1:{free_ports(1)}"
+    node = ["ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=1"]
+    node += ["--object-store-memory=300000000", "--min-worker-port=0", "--max-worker-port=0"]
+    node += ["--dashboard-agent-listen-port=0"]
+    with ExitStack() as stack:
+        home = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))  # a short path, for sockets
+        head = ["--head", f"--port={address.split(':')[1]}", "--include-dashboard=false", f"--temp-dir={home}"]
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would probe the clouds' metadata addresses
+        nodes = []
+        for flags in (head, [f"--address={address}"]):
+            nodes.append(stack.enter_context(started(*node, *flags, HOME=home)))
+            eventually(lambda: len(list(Path(home).glob("session_2*/sockets/raylet*"))) == len(nodes))
+        yield address, nodes
+
+
+def score(*arguments):
+    command = [*CONVSERVE, "score", *map(str, arguments), "--max-errors", "9"]
+    return subprocess.Popen(command, env=os.environ | ON_LOOPBACK, stderr=subprocess.PIPE, text=True)
+
+
+def test_ray_gives_the_local_rows_though_a_worker_is_killed_and_the_store_is_gone(cluster, own_store, tmp_path):
+    (address, nodes), source = cluster, tmp_path / "in"
+    source.mkdir()
+    shutil.copy(SEVEN, source)
+    for part in "ab":
+        (source / part).mkdir()
+        shutil.copy(IDX, source / part)
+    (source / "broken.png").write_bytes(b"no picture")
+    convserve.score("digits", source, tmp_path / "local.csv", store=own_store)
+    state = tmp_path / ".ray.csv.partial/state.json"
+    with score("digits", source, "--output", tmp_path / "ray.csv", "--store", own_store, "--ray", address) as job:
+        eventually(state.exists)
+        shutil.rmtree(own_store)
+        eventually(lambda: job.poll() is not None or json.loads(state.read_text())["chunks"], 180)
+        actors = [eventually(lambda node=node: named(node, "_Scoring")) for node in nodes]
+        assert job.poll() is None
+        actors[1][0].kill()
+        assert job.wait() == 0, job.stderr.read()
+    assert (tmp_path / "ray.csv").read_bytes() == (tmp_path / "local.csv").read_bytes()
+
+
+def test_a_fault_of_the_input_comes_back_from_ray_in_plain_words(cluster, store, tmp_path):
+    (tmp_path / "log.csv").write_text("time,x,y\n0,1,2\n1,2,3\n")
+    with score(
+        "shakes", tmp_path / "log.csv", "--output", tmp_path / "a.csv", "--store", store, "--ray", cluster[0]
+    ) as job:
+        errors = job.stderr.read()
+    assert job.returncode == 1 and "these are missing: 'z'" in errors and "Traceback" not in errors
+
+
+def test_an_object_store_is_read_and_written_from_a_ray_of_our_own(store, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    port = free_ports(1)
+    with started("moto.server", "-H", "127.0.0.1", "-p", port) as server:
+        eventually(server.net_connections)
+        s3 = boto3.client(
+            "s3",
+            "us-east-1",
+            endpoint_url=f"http://127.0.0.1:{port}",
+            aws_access_key_id="k",
+            aws_secret_access_key="hush",
+        )
+        s3.create_bucket(Bucket="data")
+        for name in ("in/a/1.png", "in/b 2.png", "in/.hidden", "elsewhere.png"):
+            s3.upload_file(SEVEN, "data", name)
+        uri = f"s3://k:hush@data/{{}}?endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1".format
+        with score("digits", uri("in"), "--output", uri("out/a.csv"), "--store", store, "--ray", "local") as job:
+            errors = job.stderr.read()
+        assert job.returncode == 0, errors
+        with score("digits", uri("in"), "--output", uri("out/a.csv"), "--store", store) as job:
+            assert job.stderr.read() == "Error: s3://data/out/a.csv exists. Pass --overwrite to replace it.\n"
+        s3.download_file("data", "out/a.csv", tmp_path / "a.csv")
+        s3.close()
+    assert [(row["id"], row["label"]) for row in rows_of(tmp_path / "a.csv")] == [("a/1.png", "7"), ("b 2.png", "7")]
