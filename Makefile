@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint bench gpu soak
 
 demo: .venv/.train
 	$(BIN)/convserve demo $(ARGS)
@@ -13,9 +13,16 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy convserve handlers training
+	$(BIN)/lint-imports
 
 bench: .venv/.bench
-	$(BIN)/python -m benchmarks.serving $(ARGS)
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.scoring
+	$(BIN)/python -m benchmarks.interfaces
+
+gpu: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/pytest tests/test_gpu.py
 
 soak: .venv/.bench
 	$(BIN)/python -m benchmarks.soak $(ARGS)

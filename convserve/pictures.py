@@ -9,11 +9,15 @@ LINE_COLOURS = ("#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2"
 NEGATIVE, POSITIVE = np.array([37, 99, 235]), np.array([220, 38, 38])
 
 
+def as_image(sample: Array) -> Image.Image:
+    pixels = np.rint(sample.clip(0, 1) * 255).astype(np.uint8).transpose(1, 2, 0)
+    return Image.fromarray(pixels[..., 0] if len(sample) == 1 else pixels)
+
+
 def picture(sample: Array, height: int = 84, width: int | None = None) -> Image.Image:
     """An image with its pixels enlarged, or a signal with a line per channel."""
     if sample.ndim == 3:
-        pixels = np.rint(sample.clip(0, 1) * 255).astype(np.uint8).transpose(1, 2, 0)
-        image = Image.fromarray(pixels[..., 0] if len(sample) == 1 else pixels).convert("RGB")
+        image = as_image(sample).convert("RGB")
         return image.resize((max(1, round(height * image.width / image.height)), height), Image.Resampling.NEAREST)
     width = width or 2 * height
     canvas = Image.new("RGB", (2 * width, 2 * height), "#f8fafc")  # drawn large, then shrunk, for smooth lines

@@ -1,7 +1,7 @@
 """The one path: unpack -> fit -> batch -> engine -> probabilities -> reply."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,6 +12,7 @@ from convserve.bundle.manifest import Bundle
 from convserve.cpus import cpu_budget
 from convserve.engines import Engine, Format, InSmallBatches, open_engine
 from convserve.errors import BundleError, InputError
+from convserve.explanation import check_count, explanation
 from convserve.inputs.chunks import Row, fit_chunks
 from convserve.inputs.fitting import fit_request, samples_in
 from convserve.inputs.payloads import Unpacker
@@ -71,6 +72,16 @@ class Predictor:
         fitted = self.fit(unpack_python(x, self.unpack))
         return self.reply(fitted, iter(self.rank(self.probabilities(samples_in(fitted)), top_k)))
 
+    def explain(self, x: Any) -> Any:
+        """As `predict`, but each answer is a dict of `label`, `probabilities`, `input` and `importance`."""
+        return self.explanations(self.fit(unpack_python(x, self.unpack)), self.probabilities)
+
+    def explanations(self, fitted: Fitted, probabilities: Callable[[list[Sample]], NDArray[np.float32]]) -> Any:
+        samples = samples_in(fitted)
+        check_count(len(samples), self.contract.shape, self.limits)
+        pairs = zip(samples, self.rank(probabilities(samples)), strict=True)
+        return self.reply(fitted, (explanation(*pair, self.labels, probabilities) for pair in pairs))
+
     def fit(self, unpacked: Unpacked) -> Fitted:
         return fit_request(unpacked, self.contract)
 
@@ -85,7 +96,7 @@ class Predictor:
         return [{labels[i]: row[i] for i in order} for order, row in zip(best, probabilities.tolist(), strict=True)]
 
     @classmethod
-    def reply(cls, fitted: Fitted, rankings: Iterator[Ranking]) -> Answer:
+    def reply(cls, fitted: Fitted, rankings: Iterator[dict[str, Any]]) -> Answer:
         """Put the next rankings where a request's samples stood."""
         if isinstance(fitted, list):
             return [cls.reply(item, rankings) for item in fitted]

@@ -1,4 +1,4 @@
-"""The steps that both handlers share. Override any of `preprocess`, `inference` and `postprocess`."""
+"""The steps that both handlers share. Override any of `preprocess`, `inference`, `postprocess` and `explain`."""
 
 import logging
 from pathlib import Path
@@ -58,6 +58,10 @@ class Handler:
         """One request's rows of probabilities to a reply that can be written as JSON."""
         return self.predictor.reply(fitted, iter(self.predictor.rank(probabilities)))
 
+    def explain(self, fitted: Fitted) -> Any:
+        """What drove the answers of one request, through `inference`."""
+        return self.predictor.explanations(fitted, self.inference)
+
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         replies = [b""] * len(data)
         accepted: dict[int, Fitted] = {}
@@ -67,7 +71,11 @@ class Handler:
                 headers = context.get_all_request_header(index)
                 if self._key:
                     check_bearer(http_headers(headers).get("authorization", "").encode(), self._key)
-                accepted[index] = self.preprocess(payload_of(fields, headers))
+                fitted = self.preprocess(payload_of(fields, headers))
+                if headers.get("explain") == "True":
+                    replies[index] = self._reply(self.explain(fitted), index, context)
+                else:
+                    accepted[index] = fitted
             except Exception as error:  # raising would fail the whole batch
                 replies[index] = _refuse(error, index, context)
         samples = samples_in(list(accepted.values()))
@@ -76,13 +84,15 @@ class Handler:
         for index, fitted in accepted.items():
             end = start + len(samples_in(fitted))
             try:
-                answer = self.postprocess(fitted, probabilities[start:end])
-                replies[index] = orjson.dumps(answer, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)
-                context.set_response_header(index, "x-model-version", self.predictor.bundle.version)
+                replies[index] = self._reply(self.postprocess(fitted, probabilities[start:end]), index, context)
             except Exception as error:
                 replies[index] = _refuse(error, index, context)
             start = end
         return replies
+
+    def _reply(self, answer: Any, index: int, context: Any) -> bytes:
+        context.set_response_header(index, "x-model-version", self.predictor.bundle.version)
+        return orjson.dumps(answer, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)
 
 
 def _refuse(error: Exception, index: int, context: Any) -> bytes:

@@ -30,9 +30,9 @@ def sensor_log(rows=600, step=0.02, seed=0):
 def store(tmp_path_factory):
     """Real models: handwritten digits, six-channel motion, and a windowed log."""
     home = tmp_path_factory.mktemp("trained")
-    where = {"store": home / "store", "runs": home / "runs", "quiet": True}
-    train(SAMPLES, "digits", handwriting=True, epochs=5, **where)
-    train(SAMPLES / "BasicMotions_TRAIN.ts", "motion", epochs=60, **where)
+    where = {"store": home / "store", "runs": home / "runs", "quiet": True, "device": "cpu"}
+    train(SAMPLES, "digits", handwriting=True, epochs=5, examples=True, **where)
+    train(SAMPLES / "BasicMotions_TRAIN.ts", "motion", epochs=60, examples=True, **where)
     (home / "log.csv").write_text(sensor_log(1200))
     train(home / "log.csv", "shakes", window=30, stride=15, epochs=30, **where)
     return home / "store"
@@ -69,6 +69,22 @@ def torchserve(store):
     require("java")
     with running("torchserve", "--store", store) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def keyed_server(store):
+    with running("serve", "--store", store, "--workers", 1, env={"CONVSERVE_API_KEY": "sesame"}) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    require("chromium")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
 
 
 @pytest.fixture(params=["server", "torchserve"])

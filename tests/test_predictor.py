@@ -48,10 +48,3 @@ def test_bad_python_input_is_an_input_error(motion, bad):
 def test_cuda_never_falls_back_silently(store, format):
     with pytest.raises(convserve.ConvserveError, match="CUDA"):
         convserve.load("digits", store, device="cuda", format=format)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_agrees_with_the_cpu(store):
-    for name, sample in [("digits", SEVEN), ("motion", WALKING)]:
-        on_gpu, on_cpu = (convserve.load(name, store, device=device) for device in ("cuda", "cpu"))
-        assert_same(on_gpu.predict(sample), on_cpu.predict(sample))

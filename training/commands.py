@@ -23,6 +23,7 @@ def train(
     recipe: Path | None = None,
     options: Annotated[Options | None, Parameter(name="*")] = None,
     promote: Promote = True,
+    examples: Annotated[bool, Parameter(negative=())] = False,
     store: StoreFlag = DEFAULT_STORE,
     runs: Path = Path("runs"),
     device: DeviceFlag = "auto",
@@ -34,12 +35,24 @@ def train(
         name: The model's name in the store and in URLs.
         test: Labelled data to measure the finished model on.
         recipe: A TOML file of options. Flags override it.
+        examples: Put a sample of each class in the bundle, for the playground. Every client can see them.
         runs: Where checkpoints go.
     """
     from . import train
 
     given = options.model_dump(exclude_unset=True) if options else {}
-    train(data, name, test=test, recipe=recipe, store=store, runs=runs, device=device, promote=promote, **given)
+    train(
+        data,
+        name,
+        test=test,
+        recipe=recipe,
+        store=store,
+        runs=runs,
+        device=device,
+        promote=promote,
+        examples=examples,
+        **given,
+    )
 
 
 def export(checkpoint: Path, /, *, name: str, promote: Promote = True, store: StoreFlag = DEFAULT_STORE) -> None:

@@ -11,7 +11,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from convserve.bundle.manifest import CPU_ONNX, FINGERPRINTS, ONNX, TORCHSCRIPT, WEIGHTS, Manifest, Probe, checksum
+from convserve.bundle.manifest import (
+    CPU_ONNX,
+    EXAMPLES,
+    FINGERPRINTS,
+    ONNX,
+    TORCHSCRIPT,
+    WEIGHTS,
+    Manifest,
+    Probe,
+    checksum,
+)
 from convserve.bundle.store import Publication, Store, check_name
 from convserve.engines import Engine
 from convserve.engines.onnx import OnnxEngine
@@ -33,14 +43,19 @@ WORTH_A_FILE = 0.92
 
 
 def export(
-    checkpoint: str | Path, name: str, store: str | Path = "model_store", *, promote: bool = True
+    checkpoint: str | Path,
+    name: str,
+    store: str | Path = "model_store",
+    *,
+    promote: bool = True,
+    examples: bytes | None = None,
 ) -> Publication:
     """Publish a checkpoint as the next version of `name`."""
     check_name(name)
     saved, network, extras = checkpoints.load(Path(checkpoint))
     if saved.progress:
         raise ConvserveError(f"{checkpoint} is an unfinished run. Repeat its train command to resume it.")
-    files = {FINGERPRINTS: extras["fingerprints"].numpy().tobytes()}
+    files = {FINGERPRINTS: extras["fingerprints"].numpy().tobytes()} | ({EXAMPLES: examples} if examples else {})
     return publish_network(network, saved, files, name, Store(store), promote=promote)
 
 

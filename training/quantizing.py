@@ -13,7 +13,7 @@ import onnx
 from onnxruntime import quantization
 
 from convserve.bundle.contract import Rows
-from convserve.bundle.manifest import CPU_ONNX, FINGERPRINTS, ONNX, Bundle
+from convserve.bundle.manifest import CPU_ONNX, EXAMPLES, FINGERPRINTS, ONNX, Bundle
 from convserve.bundle.store import Publication, Store
 from convserve.engines import Engine, InSmallBatches
 from convserve.engines.onnx import OnnxEngine
@@ -222,7 +222,9 @@ def _publish(original: Bundle, trial: Trial, figures: dict[str, float], store: S
     logits, alone = trial.engine(inputs), InSmallBatches(trial.engine, 1)(inputs)
     if np.abs(logits - alone).max() > PROBE_TOLERANCE["int8"] * max(1, np.abs(logits).max()):
         raise ConvserveError("In int8, a sample's answer depends on its batch, so nothing was published.")
-    files = {ONNX: trial.graph} | {file: original.read(file) for file in manifest.files.keys() & {FINGERPRINTS}}
+    files = {ONNX: trial.graph} | {
+        file: original.read(file) for file in manifest.files.keys() & {FINGERPRINTS, EXAMPLES}
+    }
     described = manifest.model_dump(include={"input", "labels", "batch_limit"})
     metrics = {f"quantized_{name}": value for name, value in figures.items()}
     training = {"quantized_from": original.version}

@@ -26,6 +26,7 @@ from .augment import add_lead_ins
 from .calibration import LEAST_SAMPLES, calibrate
 from .checkpoint import Checkpoint, Progress
 from .dataset import Dataset, check_test_data, gather
+from .examples import examples_of
 from .exporting import export
 from .loop import Trainer, diverged, logits_of, tune_process
 from .modules import Normalise
@@ -56,6 +57,7 @@ def train(
     runs: str | Path = "runs",
     device: Device = "auto",
     promote: bool = True,
+    examples: bool = False,
     quiet: bool = False,
     **options: Any,
 ) -> Result:
@@ -76,7 +78,7 @@ def train(
     run.fit()
     validation = run.validate()
     run.finish()
-    publication = export(run.folder, name, store, promote=promote)
+    publication = export(run.folder, name, store, promote=promote, examples=examples_of(dataset) if examples else None)
     console.print(publication.describe())
 
     tested = None

@@ -19,6 +19,7 @@ TORCHSCRIPT = "model.pt"
 MODELS = (ONNX, CPU_ONNX, TORCHSCRIPT)
 WEIGHTS = "weights.safetensors"
 FINGERPRINTS = "fingerprints.bin"
+EXAMPLES = "examples.json"
 
 S = TypeVar("S", bound=Stored)
 

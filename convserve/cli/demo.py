@@ -45,4 +45,4 @@ def _train(names: list[str], settings: Settings) -> None:
     train = importlib.import_module("convserve.training").train
     for name in names:
         print(f"Training the sample model {name}.", flush=True)
-        train(DATA[name], name, store=settings.store, device=settings.device, **OPTIONS[name])
+        train(DATA[name], name, store=settings.store, device=settings.device, examples=True, **OPTIONS[name])

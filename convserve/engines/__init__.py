@@ -67,12 +67,14 @@ def open_engine(bundle: Bundle, format: Format, device: str, threads: int) -> En
     if format == "onnx":
         from convserve.engines.onnx import OnnxEngine
 
-        file = CPU_ONNX if device == "cpu" and CPU_ONNX in bundle.manifest.files else ONNX
-        return OnnxEngine(bundle.read(file), device, threads)
+        graph = bundle.read(ONNX)  # even if it will not run, so that no damage goes unnoticed
+        if device == "cpu" and CPU_ONNX in bundle.manifest.files:
+            graph = bundle.read(CPU_ONNX)
+        return OnnxEngine(graph, device, threads)
     if format != "torchscript":
         raise ConvserveError(f"Unknown format {format!r}. Use auto, onnx or torchscript.")
     if importlib.util.find_spec("torch") is None:
         raise missing_extra("Running TorchScript or using a GPU", "train")
     from convserve.engines.torchscript import TorchScriptEngine
 
-    return TorchScriptEngine(bundle.read(TORCHSCRIPT), device, threads)
+    return TorchScriptEngine(bundle.read(TORCHSCRIPT), device, threads, bundle.manifest.input.shape)

@@ -20,6 +20,7 @@ class OnnxEngine:
         options.log_severity_level = 4  # errors are raised, so logging them would only repeat them
         providers: list[object] = ["CPUExecutionProvider"]
         if device != "cpu" and can_use_cuda():
+            onnxruntime.preload_dlls()  # CUDA's libraries, where pip has installed them
             index = device.partition(":")[2] or "0"
             providers = [(CUDA, {"device_id": index, "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})]
         self._session = onnxruntime.InferenceSession(model, options, providers=providers)

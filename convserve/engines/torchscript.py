@@ -2,11 +2,13 @@
 
 import io
 import warnings
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from convserve.engines.cuda_graphs import SIZES, TURN, CudaGraphs
 from convserve.errors import ConvserveError
 
 
@@ -20,15 +22,23 @@ def torch_device(device: str) -> torch.device:
 
 
 class TorchScriptEngine:
-    def __init__(self, model: bytes, device: str, threads: int) -> None:
-        self._device = torch_device(device)
+    def __init__(self, model: bytes, device: str, threads: int, shape: tuple[int, ...] | None = None) -> None:
+        """On a GPU, a sample's `shape` lets the work be recorded as CUDA graphs."""
+        self._device, self._graphs = torch_device(device), None
         torch.set_num_threads(threads)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*torch.jit.*deprecated")
-            self._module = torch.jit.load(io.BytesIO(model), map_location=self._device).eval()  # type: ignore[no-untyped-call]
         self.description = f"TorchScript on {device}"
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*(torch.jit.*deprecated|Synchronization debug mode)")
+            self._module = torch.jit.load(io.BytesIO(model), map_location=self._device).eval()  # type: ignore[no-untyped-call]
+            if device != "cpu" and shape:
+                # Freezing folds batch norms. The JIT's own optimiser would recompile in mid-recording.
+                with suppress(RuntimeError), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+                    self._graphs = CudaGraphs(torch.jit.freeze(self._module), shape, self._device)
+                self.description += ", with CUDA graphs" if self._graphs else ", without CUDA graphs"
 
     def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:
-        with torch.inference_mode():
+        if self._graphs and len(batch) <= SIZES[-1]:
+            return self._graphs(batch)
+        with torch.inference_mode(), TURN if self._device.type == "cuda" else nullcontext():
             logits: NDArray[np.float32] = self._module(torch.from_numpy(batch).to(self._device)).cpu().numpy()
         return logits

@@ -23,6 +23,9 @@ LENGTH = struct.Struct("<I")
 
 
 class TorchServe:
+    is_costly = False
+    """Even a small request is too much work for the event loop."""
+
     def unpack(self, predictor: Predictor, request: Request) -> Unpacked:
         return predictor.unpack(request.body)
 
@@ -38,6 +41,19 @@ class KServeV1(TorchServe):
     def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
         answer = Predictor.reply(fitted, iter(rankings))
         return Reply.of_json({"predictions": answer if isinstance(answer, list) else [answer]}, 200, model.headers)
+
+
+class Explaining(TorchServe):
+    is_costly = True
+
+    def __init__(self, as_kserve: bool) -> None:
+        self._as_kserve = as_kserve
+
+    def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
+        answer = model.predictor.explanations(fitted, model.predictor.probabilities)
+        if self._as_kserve:
+            answer = {"explanations": answer if isinstance(answer, list) else [answer]}
+        return Reply.of_json(answer, 200, model.headers)
 
 
 class KServeV2(TorchServe):

@@ -1,13 +1,13 @@
-"""The inference port: TorchServe's routes, KServe V1, the Open Inference Protocol, probes and the API's docs."""
+"""The inference port: TorchServe's routes, KServe V1, the Open Inference Protocol, probes and the pages."""
 
 from collections.abc import Callable
 from functools import partial
-from importlib import metadata, resources
+from importlib import metadata
 
 from convserve.errors import InputError, UnavailableError
-from convserve.server import openapi
+from convserve.server import openapi, pages
 from convserve.server.api import Api, Exchange, Path, not_found, require_method
-from convserve.server.dialects import OUTPUTS, KServeV1, KServeV2, TorchServe
+from convserve.server.dialects import OUTPUTS, Explaining, KServeV1, KServeV2, TorchServe
 from convserve.server.messages import Reply
 from convserve.server.metrics import Metrics
 from convserve.server.models import Model, Models
@@ -15,13 +15,7 @@ from convserve.server.scheduler import Scheduler
 from convserve.server.settings import Settings
 
 TORCHSERVE, KSERVE_V1 = TorchServe(), KServeV1()
-STATIC: dict[Path, tuple[str, bytes]] = {
-    ("docs",): ("docs.html", b"text/html; charset=utf-8"),
-    ("static", "docs.js"): ("docs.js", b"text/javascript"),
-    ("static", "docs.css"): ("docs.css", b"text/css"),
-}
-PROBES = {(), ("ping",), ("v2", "health", "live"), ("v2", "health", "ready"), ("favicon.ico",), *STATIC}
-PAGE_HEADERS = b"content-security-policy: default-src 'self'; frame-ancestors 'none'\r\n"
+PROBES = {(), ("ping",), ("v2", "health", "live"), ("v2", "health", "ready"), ("favicon.ico",), *pages.FILES}
 HINT = "Send a sample to /predictions/NAME, or open /docs."
 
 
@@ -44,6 +38,12 @@ class InferenceApi(Api):
                 return self._predict(exchange, TORCHSERVE, name, version)
             case ("v1", "models", call) if call.endswith(":predict"):
                 return self._predict(exchange, KSERVE_V1, call.removesuffix(":predict"), None)
+            case ("explanations", name, *rest) if len(rest) < 2:
+                return self._predict(exchange, Explaining(as_kserve=False), name, next(iter(rest), None))
+            case ("v1", "models", call) if call.endswith(":explain"):
+                return self._predict(exchange, Explaining(as_kserve=True), call.removesuffix(":explain"), None)
+            case ("playground", name, *rest) if len(rest) < 2:
+                return self._describe(exchange, name, next(iter(rest), None), self._card)
             case ("v2", "models", name, "versions", version, *rest):
                 return self._v2_model(exchange, name, version, rest)
             case ("v2", "models", name, *rest):
@@ -59,7 +59,9 @@ class InferenceApi(Api):
             case () if exchange.request.method == b"OPTIONS":
                 self.admit(b"/api-description", exchange.request.headers, 0)  # "/" is open, but the models are not
                 return Reply.of_json(openapi.document([model.bundle for model in served.values()]))
-            case ():
+            case () if b"text/html" in exchange.request.headers.get(b"accept", b""):
+                return pages.page("playground.html")
+            case ():  # KServe's liveness probe
                 answer = {"status": "alive"}
             case ("ping",):
                 return Reply.of_json({"status": "Healthy"})
@@ -75,11 +77,8 @@ class InferenceApi(Api):
                 answer = {"name": "convserve", "version": metadata.version("convserve"), "extensions": extensions}
             case ("openapi.json" | "api-description",):
                 answer = openapi.document([model.bundle for model in served.values()])
-            case _ if path in STATIC:
-                file, content_type = STATIC[path]
-                return Reply(
-                    200, (resources.files(__package__) / "static" / file).read_bytes(), PAGE_HEADERS, content_type
-                )
+            case _ if path in pages.FILES:
+                return pages.page(pages.FILES[path])
             case _:
                 raise not_found(path, HINT)
         require_method(exchange.request, b"GET")
@@ -130,6 +129,9 @@ class InferenceApi(Api):
         if self.is_draining:
             raise UnavailableError("The server is shutting down.")
         return {"name": model.bundle.name, "ready": True}
+
+    def _card(self, model: Model) -> object:
+        return pages.model_card(model.bundle, self._models.registry.versions(model.bundle.name))
 
     def _metadata(self, model: Model) -> object:
         predictor = model.predictor

@@ -38,7 +38,7 @@ class Reply:
 
     @classmethod
     def of_json(cls, value: object, status: int = 200, headers: bytes = b"") -> "Reply":
-        return cls(status, orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE), headers)
+        return cls(status, orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY), headers)
 
 
 Send = Callable[[Reply, bytes], None]

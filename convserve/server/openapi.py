@@ -30,6 +30,8 @@ TENSOR = _object(name=STRING, datatype=STRING, shape=_list(INTEGER), data=_list(
 SCHEMAS = {
     "Ranking": {"type": "object", "additionalProperties": {"type": "number"}, "maxProperties": 5},
     "Answer": {"anyOf": [_named("Ranking"), _named("KServeError"), _list(_named("Answer"))]},
+    "Explanation": _object(label=STRING, probabilities=_named("Ranking"), input=_list({}), importance=_list({})),
+    "Explained": {"anyOf": [_named("Explanation"), _named("KServeError"), _list(_named("Explained"))]},
     "Error": _object(code=INTEGER, type=STRING, message=STRING),
     "KServeError": _object(error=STRING),
 }
@@ -85,10 +87,14 @@ def _model_paths(bundle: Bundle) -> Json:
             | {"description": f"Takes {contract.describe()}.", "requestBody": {"required": True, "content": content}}
         }
 
-    predictions = operation("Predict, as in TorchServe", "Error", _named("Answer"), _object(data={}), {"data": sample})
-    predictions["post"]["requestBody"]["content"]["application/octet-stream"] = {
-        "schema": STRING | {"format": "binary"}
-    }
+    predictions, explanations = (
+        operation(summary, "Error", _named(answer), _object(data={}), {"data": sample})
+        for summary, answer in [("Predict, as in TorchServe", "Answer"), ("Show what drove the answer", "Explained")]
+    )
+    for described in (predictions, explanations):
+        described["post"]["requestBody"]["content"]["application/octet-stream"] = {
+            "schema": STRING | {"format": "binary"}
+        }
     v1 = _object(predictions=_list(_named("Answer"))), _object(instances=_list({})), {"instances": [instance]}
     v2 = (
         _object(model_name=STRING, outputs=_list(TENSOR)),
@@ -97,7 +103,11 @@ def _model_paths(bundle: Bundle) -> Json:
     )
     return {
         f"/predictions/{name}": predictions,
+        f"/explanations/{name}": explanations,
         f"/v1/models/{name}:predict": operation("Predict, as in KServe V1", "KServeError", *v1),
+        f"/v1/models/{name}:explain": operation(
+            "Explain, as in KServe V1", "KServeError", _object(explanations=_list(_named("Explained"))), *v1[1:]
+        ),
         f"/v2/models/{name}/infer": operation("Predict, by the Open Inference Protocol", "KServeError", *v2),
         f"/v2/models/{name}": operation("Shapes, labels and versions", "KServeError", _object(name=STRING)),
     }

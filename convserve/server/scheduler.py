@@ -61,7 +61,7 @@ class Scheduler:
         self.queued = self._queued_bytes = 0
 
     def predict(self, model: Model, dialect: TorchServe, exchange: Exchange) -> None:
-        if len(exchange.request.body) > INLINE_BODY:
+        if len(exchange.request.body) > INLINE_BODY or dialect.is_costly:
             return self.in_thread(exchange, partial(self._unpack_and_run, model, dialect, exchange), _deliver)
         self._check_room(0)
         if model not in self._waiting:

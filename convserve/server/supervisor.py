@@ -49,7 +49,8 @@ async def _supervise(settings: Settings, pool: Pool, greeting: str) -> None:
             raise ConvserveError(next(iter(status.problems.values())))
         models = ", ".join(sorted(status.served)) or f"no models yet (watching {settings.store})"
         workers = f"{pool.usual_size} worker{'s' * (pool.usual_size > 1)}"
-        print(f"Serving {models} at {settings.url} with {workers}. Try it at {settings.url}/docs. Ctrl-C stops.")
+        engines = "".join(f"; {engine}" for engine in sorted(set(status.engines.values())))
+        print(f"Serving {models} with {workers}{engines}.\nThe playground is at {settings.url}. Ctrl-C stops.")
         print(greeting, end="\n" * bool(greeting), flush=True)
         follower = asyncio.create_task(_follow_store(pool))
         await stop.wait()

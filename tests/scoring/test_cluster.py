@@ -2,12 +2,11 @@
 
 import json
 import os
-import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import boto3
@@ -16,20 +15,25 @@ import pytest
 from support import CONVSERVE, SAMPLES, SEVEN, eventually, free_ports, rows_of
 
 import convserve
+from convserve.scoring.ray_session import PRIVATE
 
 IDX = SAMPLES / "train-images-idx3-ubyte.gz"
-ON_LOOPBACK = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's switch for binding to 127.0.0.1
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": secrets.token_hex(),
-    "AWS_EC2_METADATA_DISABLED": "true",
-}
+ON_LOOPBACK = PRIVATE | {"AWS_EC2_METADATA_DISABLED": "true", "RAY_USAGE_STATS_REPORT_URL": "nowhere"}
+TWO_NODES = """
+import pathlib, signal
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+for _ in range(2):
+    cluster.add_node(num_cpus=1, object_store_memory=300_000_000, include_dashboard=False)
+cluster.wait_for_nodes()
+pathlib.Path.home().joinpath("address").write_text(cluster.address)
+signal.pause()
+"""
 
 
 @contextmanager
 def started(*arguments, **env):
-    with subprocess.Popen([sys.executable, "-m", *map(str, arguments)], env=os.environ | ON_LOOPBACK | env) as process:
+    with subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | ON_LOOPBACK | env) as process:
         try:
             yield psutil.Process(process.pid)
         finally:
@@ -48,19 +52,11 @@ def named(process, word):
 
 @pytest.fixture(scope="module")
 def cluster():
-    address = f"127.0.0.1:{free_ports(1)}"
-    node = ["ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=1"]
-    node += ["--object-store-memory=300000000", "--min-worker-port=0", "--max-worker-port=0"]
-    node += ["--dashboard-agent-listen-port=0"]
-    with ExitStack() as stack:
-        home = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))  # a short path, for sockets
-        head = ["--head", f"--port={address.split(':')[1]}", "--include-dashboard=false", f"--temp-dir={home}"]
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # a short path, for sockets
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would probe the clouds' metadata addresses
-        nodes = []
-        for flags in (head, [f"--address={address}"]):
-            nodes.append(stack.enter_context(started(*node, *flags, HOME=home)))
-            eventually(lambda: len(list(Path(home).glob("session_2*/sockets/raylet*"))) == len(nodes))
-        yield address, nodes
+        with started("-c", TWO_NODES, HOME=home, RAY_TMPDIR=home) as process:
+            address = Path(home, "address")
+            yield eventually(lambda: address.exists() and address.read_text(), 120), named(process, "raylet/raylet")
 
 
 def score(*arguments):
@@ -83,7 +79,7 @@ def test_ray_gives_the_local_rows_though_a_worker_is_killed_and_the_store_is_gon
         shutil.rmtree(own_store)
         eventually(lambda: job.poll() is not None or json.loads(state.read_text())["chunks"], 180)
         actors = [eventually(lambda node=node: named(node, "_Scoring")) for node in nodes]
-        assert job.poll() is None
+        assert job.poll() is None and len(actors) == 2
         actors[1][0].kill()
         assert job.wait() == 0, job.stderr.read()
     assert (tmp_path / "ray.csv").read_bytes() == (tmp_path / "local.csv").read_bytes()
@@ -101,7 +97,7 @@ def test_a_fault_of_the_input_comes_back_from_ray_in_plain_words(cluster, store,
 def test_an_object_store_is_read_and_written_from_a_ray_of_our_own(store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     port = free_ports(1)
-    with started("moto.server", "-H", "127.0.0.1", "-p", port) as server:
+    with started("-m", "moto.server", "-H", "127.0.0.1", "-p", port) as server:
         eventually(server.net_connections)
         s3 = boto3.client(
             "s3",

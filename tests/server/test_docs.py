@@ -1,8 +1,6 @@
-import shutil
-
 import requests
-from playwright.sync_api import expect, sync_playwright
-from support import SEVEN, require, running
+from playwright.sync_api import expect
+from support import SEVEN
 
 
 def test_every_example_works(server):
@@ -14,14 +12,9 @@ def test_every_example_works(server):
             assert requests.request(method, server.url + path, json=example).status_code == 200, path
 
 
-def test_the_docs_page_in_a_browser(store):
-    require("chromium")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-    with (
-        running("serve", "--store", store, "--workers", 1, env={"CONVSERVE_API_KEY": "sesame"}) as server,
-        sync_playwright() as driver,
-    ):
-        page = driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
+def test_the_docs_page_in_a_browser(browser, keyed_server):
+    server = keyed_server
+    with browser.new_page() as page:
         fetched = []
         page.on("request", lambda request: fetched.append(request.url))
         page.goto(f"{server.url}/docs")

@@ -1,11 +1,14 @@
+import http.client
 import re
 import socket
+import time
 
+import numpy as np
 import pytest
 import requests
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SEVEN, WALKING, best, running
+from support import SEVEN, WALKING, best, encoded, running
 
 PNG = SEVEN.read_bytes()
 
@@ -93,3 +96,46 @@ def test_a_stalled_client_is_dropped(guarded):
     with socket.create_connection(("127.0.0.1", guarded.port), timeout=20) as client:
         client.sendall(message()[:30])
         assert client.recv(100) == b""
+
+
+def in_turn(server, *messages):
+    """Each waits for the reply before it, so that a repeated head takes the server's shortcut."""
+    with socket.create_connection(("127.0.0.1", server.port), timeout=20) as client:
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for pieces in messages:
+            for piece in pieces if isinstance(pieces, list) else [pieces]:
+                client.sendall(piece)
+                time.sleep(0.02)
+            reply = http.client.HTTPResponse(client)
+            reply.begin()
+            yield reply.status, reply.read()
+
+
+def test_a_repeated_head_changes_nothing(server):
+    def counted():
+        text = requests.get(f"http://127.0.0.1:{server.port + 2}/metrics").text
+        return sum(map(float, re.findall(r"(?m)^ts_inference_requests_total\S+ (\S+)", text)))
+
+    before, whole = counted(), message()
+    chunked = whole.partition(b"Content-Length")[0] + b"Transfer-Encoding: chunked\r\n\r\n%x\r\n%s\r\n0\r\n\r\n" % (
+        len(PNG),
+        PNG,
+    )
+    expecting, zeros = message(headers="Expect: 100-continue\r\n"), message(bytes(len(PNG)))
+    split = [[whole[:at], whole[at:]] for at in (2, 2, len(whole) - len(PNG), len(whole) - 1)]
+    replies = list(in_turn(server, whole, whole, zeros, chunked, chunked, expecting, expecting, *split, whole))
+    assert replies.pop(2)[0] == 400 and set(replies) == {replies[0]} and replies[0][0] == 200
+    assert counted() - before == 12
+    assert statuses(exchange(server, whole + whole)) == [200, 200]
+    assert next(in_turn(server, [b"PO", whole]))[0] == 400  # half a method, then a head that is known
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(whole)  # and leaves
+    assert next(in_turn(server, whole)) == replies[0]
+
+
+def test_a_repeated_head_meets_the_key_and_the_limits(store):
+    env = {"CONVSERVE_API_KEY": "sesame", "CONVSERVE_MAX_PIXELS": "1000"}
+    tall = encoded(np.zeros((40, 40), np.uint8)).ljust(len(PNG), b"\0")
+    with running("serve", "--store", store, "--workers", 1, env=env) as server:
+        for key, body, status in [("sesame", PNG, 200), ("sesamo", PNG, 401), ("sesame", tall, 413)] * 2:
+            assert next(in_turn(server, message(body, headers=f"Authorization: Bearer {key}\r\n")))[0] == status

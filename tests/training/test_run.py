@@ -156,9 +156,3 @@ def test_data_by_name(tmp_path, monkeypatch):
     assert named_data.locate("MNIST") == path
     with np.load(path) as arrays:
         assert arrays["y_test"].tolist() == ["3", "1", "4", "1"] and arrays["x_train"].shape == (4, 2, 2)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("data", [MOTION, SAMPLES])
-def test_training_on_a_gpu(fit, data):
-    assert fit(data, device="cuda").validation.accuracy > 0.7

@@ -1,10 +1,6 @@
 // Renders openapi.json as forms. Whatever the server says is set as text, never as HTML.
 
-function call(path, options = {}) {
-  const key = document.querySelector("#key").value.trim();
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  return fetch(`.${path}`, { ...options, headers });
-}
+import { call } from "./api.js";
 
 function operationCard(path, method, operation) {
   const card = document.querySelector("#operation").content.firstElementChild.cloneNode(true);

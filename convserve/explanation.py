@@ -1,0 +1,73 @@
+"""Which pixels or time steps drove an answer, found by hiding patches of the input in turn."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from convserve.errors import LimitError
+from convserve.inputs.raw import Array, Sample
+from convserve.limits import Limits
+
+PATCHES_ACROSS = {2: 16, 3: 7}  # by a sample's number of axes; patches overlap by half
+AT_A_TIME = 32
+Model = Callable[[list[Sample]], Array]
+SMALLEST = np.finfo(np.float32).smallest_subnormal
+
+
+def importance(sample: Sample, best: int, probabilities: Model) -> Array:
+    """For each pixel or step, how far the log-odds of class `best` fall when the patches over it are hidden.
+
+    A hidden patch takes its channel's median, which in most inputs is the background.
+    """
+    background = np.median(sample, axis=tuple(range(1, sample.ndim)), keepdims=True)
+    patches = _patches(sample.shape)
+
+    def hidden(patch: tuple[slice, ...]) -> Sample:
+        changed = sample.copy()
+        changed[:, *patch] = background
+        return changed
+
+    odds = [_log_odds(probabilities([sample]), best)]
+    for start in range(0, len(patches), AT_A_TIME):
+        odds.append(_log_odds(probabilities(list(map(hidden, patches[start : start + AT_A_TIME]))), best))
+    total, covers = np.zeros((2, *sample.shape[1:]))
+    for patch, fall in zip(patches, odds[0] - np.concatenate(odds[1:]), strict=True):
+        total[patch] += fall
+        covers[patch] += 1
+    mean: Array = total / covers
+    return mean.round(4)
+
+
+def explanation(
+    sample: Sample, ranking: dict[str, float], labels: Sequence[str], probabilities: Model
+) -> dict[str, Any]:
+    label = next(iter(ranking))
+    found = importance(sample, labels.index(label), probabilities)
+    return {"label": label, "probabilities": ranking, "input": np.ascontiguousarray(sample), "importance": found}
+
+
+def check_count(count: int, shape: tuple[int, ...], limits: Limits) -> None:
+    """An explanation costs a forward pass for each patch, and its reply holds its input."""
+    most = max(1, min(limits.max_samples // len(_patches(shape)), limits.max_values // int(np.prod(shape))))
+    if count > most:
+        raise LimitError(f"The input has {count:,} samples, and this model explains up to {most:,} at a time.")
+
+
+def _patches(shape: tuple[int, ...]) -> list[tuple[slice, ...]]:
+    def along(length: int) -> list[slice]:
+        size = -(-length // PATCHES_ACROSS[len(shape)])
+        starts = {*range(0, length - size, -(-size // 2)), length - size}
+        return [slice(start, start + size) for start in sorted(starts)]
+
+    return list(product(*map(along, shape[1:])))
+
+
+def _log_odds(probabilities: Array, best: int) -> Array:
+    """Unlike a probability, these still move when the model is sure."""
+    others = np.delete(probabilities, best, axis=1).sum(axis=1)
+    odds: Array = np.log(probabilities[:, best].clip(SMALLEST), dtype=float) - np.log(
+        others.clip(SMALLEST), dtype=float
+    )
+    return odds

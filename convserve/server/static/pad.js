@@ -1,0 +1,66 @@
+// A canvas to draw on with a mouse, a pen or a finger. It also shows an image that was chosen instead.
+
+export class Pad {
+  #canvas;
+  #context;
+  #holdsImage = false;
+  #ink = "#000";
+  #paper = "#fff";
+
+  constructor(canvas, onChange) {
+    this.#canvas = canvas;
+    this.#context = canvas.getContext("2d");
+    let last = null;
+    const draw = (event) => {
+      const box = canvas.getBoundingClientRect();
+      const point = [((event.clientX - box.left) * canvas.width) / box.width, ((event.clientY - box.top) * canvas.height) / box.height];
+      this.#line(last ?? point, point);
+      last = point;
+      onChange();
+    };
+    canvas.addEventListener("pointerdown", (event) => {
+      if (!event.isPrimary || event.button) return;
+      if (this.#holdsImage) this.clear();
+      canvas.setPointerCapture(event.pointerId);
+      draw(event);
+    });
+    canvas.addEventListener("pointermove", (event) => last && event.isPrimary && draw(event));
+    canvas.addEventListener("lostpointercapture", () => (last = null));
+  }
+
+  /** Paper like that of the model's training images. */
+  setBackground(background) {
+    [this.#ink, this.#paper] = background === "black" ? ["#fff", "#000"] : ["#000", "#fff"];
+  }
+
+  clear() {
+    this.#holdsImage = false;
+    this.#context.fillStyle = this.#paper;
+    this.#context.fillRect(0, 0, this.#canvas.width, this.#canvas.height);
+  }
+
+  /** Only for the eye: the server gets the file's own bytes, and reads formats that a browser cannot. */
+  async show(file) {
+    const image = await createImageBitmap(file).catch(() => null);
+    this.clear();
+    this.#holdsImage = true;
+    if (!image) return;
+    const side = this.#canvas.width;
+    const scale = side / Math.max(image.width, image.height);
+    const [width, height] = [image.width * scale, image.height * scale];
+    this.#context.imageSmoothingEnabled = scale < 2;
+    this.#context.drawImage(image, (side - width) / 2, (side - height) / 2, width, height);
+  }
+
+  png() {
+    return new Promise((resolve) => this.#canvas.toBlob(resolve));
+  }
+
+  #line(from, to) {
+    Object.assign(this.#context, { strokeStyle: this.#ink, lineWidth: this.#canvas.width / 16, lineCap: "round" });
+    this.#context.beginPath();
+    this.#context.moveTo(...from);
+    this.#context.lineTo(to[0] + 0.01, to[1]); // a line of no length would leave no dot
+    this.#context.stroke();
+  }
+}

@@ -1,0 +1,105 @@
+"""Everything that needs a GPU. `make gpu` runs these after the GPU benchmark."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnxruntime
+import pytest
+import requests
+import torch
+from convserve.training import import_model, torchscript, train
+from support import SAMPLES, SEVEN, WALKING, assert_same, eventually, republish, require, rows_of, running
+
+import convserve
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+FILES = {"digits": SEVEN, "motion": WALKING}
+
+
+def noise(predictor, count, seed=0):
+    return list(np.random.default_rng(seed).random((count, *predictor.contract.shape), np.float32))
+
+
+def test_every_batch_size_agrees_with_the_cpu_from_many_threads(store):
+    pairs = [[convserve.load(name, store, device=device) for device in ("auto", "cpu")] for name in FILES]
+    assert {gpu.engine.description for gpu, _ in pairs} == {"TorchScript on cuda, with CUDA graphs"}
+
+    def difference(count):
+        gpu, cpu = pairs[count % 2]
+        batch = np.array(noise(gpu, count, count))
+        return np.abs(gpu.engine(batch) - cpu.engine(batch)).max() / np.abs(cpu.engine(batch)).max()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert max(pool.map(difference, [*range(1, 70)] * 3)) < 2e-5  # TF32 would give about 3e-4
+
+
+class Branching(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = torch.nn.Linear(8, 3)
+
+    def forward(self, x):
+        if bool(x.abs().max() > 1e6):
+            x = x * 0
+        return self.dense(x.flatten(1))
+
+
+def test_a_model_that_cannot_be_recorded_still_runs_and_says_so(store, tmp_path):
+    (tmp_path / "m.pt").write_bytes(torchscript.chain(Branching()))
+    import_model(tmp_path / "m.pt", "m", input_shape="1,8", store=tmp_path)
+    gpu, cpu = (convserve.load("m", tmp_path, device=device) for device in ("cuda", "cpu"))
+    assert gpu.engine.description.endswith("without CUDA graphs")
+    assert_same(gpu.predict(np.ones(8)), cpu.predict(np.ones(8)))
+    assert convserve.load("digits", store).engine.description.endswith("with CUDA graphs")
+    assert torch.rand(3, device="cuda").isfinite().all()
+
+
+def test_onnx_uses_the_gpu_or_says_that_it_cannot(store):
+    automatic = convserve.load("digits", store, format="onnx")
+    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        assert automatic.engine.description == "ONNX Runtime on cuda"
+        assert_same(automatic.predict(SEVEN), convserve.load("digits", store, device="cpu").predict(SEVEN))
+    else:
+        assert automatic.engine.description == "ONNX Runtime on cpu"
+        with pytest.raises(convserve.ConvserveError, match="onnxruntime-gpu"):
+            convserve.load("digits", store, format="onnx", device="cuda")
+
+
+@pytest.mark.parametrize("command", ["serve", "torchserve"])
+def test_both_servers(command, own_store):
+    if command == "torchserve":
+        require("java")
+    with running(command, "--store", own_store, "--device", "cuda", "--workers", 1) as server:
+        for name, file in FILES.items():
+            expected = convserve.load(name, own_store, device="cpu").predict(file)
+            assert_same(requests.post(f"{server.url}/predictions/{name}", file.read_bytes()).json(), expected)
+            assert_same(
+                requests.post(f"{server.url}/explanations/{name}", file.read_bytes()).json()["probabilities"], expected
+            )
+            assert requests.get(f"http://127.0.0.1:{server.port + 1}/models/{name}").json()[0]["workers"][0]["gpu"]
+        if command == "serve":  # a new version is recorded while the old one answers
+            republish(own_store, "motion")
+
+            def is_new():
+                reply = requests.post(f"{server.url}/predictions/motion", WALKING.read_bytes())
+                assert_same(reply.json(), expected)
+                return reply.headers["x-model-version"] == "2"
+
+            eventually(is_new)
+
+
+def test_scoring(store, tmp_path, capsys):
+    for device in ("auto", "cpu"):
+        source, workers = SAMPLES / "train-images-idx3-ubyte.gz", min(4, os.cpu_count())
+        convserve.score("digits", source, tmp_path / f"{device}.csv", store=store, device=device, workers=workers)
+    assert capsys.readouterr().err.count("Scoring on cuda") == 1
+    for gpu, cpu in zip(rows_of(tmp_path / "auto.csv"), rows_of(tmp_path / "cpu.csv"), strict=True):
+        assert float(gpu.pop("probability") or 0) == pytest.approx(float(cpu.pop("probability") or 0), abs=1e-4)
+        assert gpu == cpu
+
+
+@pytest.mark.parametrize("data", [SAMPLES / "BasicMotions_TRAIN.ts", SAMPLES])
+def test_training(data, tmp_path):
+    result = train(data, "m", device="cuda", store=tmp_path / "store", runs=tmp_path / "runs", quiet=True)
+    assert result.validation.accuracy > 0.7
