@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from convserve.bundle.store import Store
-from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag
+from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag
 from convserve.server.settings import POSITIVE, CommonSettings
 
 from .archiving import requirements, write_archive

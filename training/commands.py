@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from convserve.bundle.contract import ImageFit
-from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
+from convserve.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
 
 from .options import Options
 

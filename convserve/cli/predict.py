@@ -8,8 +8,8 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from convserve import evaluation, load
-from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag, TableFlags
 from convserve.errors import InputError
+from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag, TableFlags
 from convserve.inputs.raw import ColumnFlags, shorten
 from convserve.report import write_report
 

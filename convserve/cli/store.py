@@ -3,8 +3,8 @@ from pathlib import Path
 
 from convserve.bundle.manifest import Bundle
 from convserve.bundle.store import Default, Store
-from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
 from convserve.errors import BundleError, InputError
+from convserve.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
 
 
 def models(*, store: StoreFlag = DEFAULT_STORE) -> None:

@@ -3,6 +3,7 @@
 import io
 import warnings
 from contextlib import nullcontext, suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 from convserve.engines.cuda_graphs import SIZES, TURN, CudaGraphs
 from convserve.errors import ConvserveError
+
+ALLOW_TF32 = 12  # its place among a convolution's arguments
 
 
 def torch_device(device: str) -> torch.device:
@@ -21,6 +24,16 @@ def torch_device(device: str) -> torch.device:
     return torch.device(device)
 
 
+def _without_tf32(frozen: Any) -> Any:
+    """A trace records allow_tf32=True in each convolution, where it overrides torch's setting."""
+    for node in frozen.graph.findAllNodes("aten::_convolution"):
+        if node.inputsSize() > ALLOW_TF32:
+            refusal = frozen.graph.insertConstant(False)
+            refusal.node().moveBefore(node)
+            node.replaceInput(ALLOW_TF32, refusal)
+    return frozen
+
+
 class TorchScriptEngine:
     def __init__(self, model: bytes, device: str, threads: int, shape: tuple[int, ...] | None = None) -> None:
         """On a GPU, a sample's `shape` lets the work be recorded as CUDA graphs."""
@@ -30,10 +43,12 @@ class TorchScriptEngine:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*(torch.jit.*deprecated|Synchronization debug mode)")
             self._module = torch.jit.load(io.BytesIO(model), map_location=self._device).eval()  # type: ignore[no-untyped-call]
+            if device != "cpu":
+                self._module = _without_tf32(torch.jit.freeze(self._module))
             if device != "cpu" and shape:
-                # Freezing folds batch norms. The JIT's own optimiser would recompile in mid-recording.
+                # The JIT's own optimiser would recompile in mid-recording.
                 with suppress(RuntimeError), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                    self._graphs = CudaGraphs(torch.jit.freeze(self._module), shape, self._device)
+                    self._graphs = CudaGraphs(self._module, shape, self._device)
                 self.description += ", with CUDA graphs" if self._graphs else ", without CUDA graphs"
 
     def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:

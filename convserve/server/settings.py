@@ -9,8 +9,8 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from convserve.auth import check_exposure
-from convserve.cli.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, StoreFlag
 from convserve.errors import ConvserveError
+from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, StoreFlag
 from convserve.limits import Limits
 
 POSITIVE = validators.Number(gt=0)
