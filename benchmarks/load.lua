@@ -4,7 +4,7 @@ local requests, turn = {}, 0
 function init(args)
   for index = 0, tonumber(args[2]) - 1 do
     local file = assert(io.open(args[1] .. "/" .. index, "rb"))
-    requests[index] = wrk.format("POST", nil, { ["Content-Type"] = "application/octet-stream" }, file:read("*a"))
+    requests[index] = wrk.format("POST", nil, nil, file:read("*a"))
     file:close()
   end
 end

@@ -1,67 +1,116 @@
 """The servers that convserve is compared with, written as their own guides suggest.
 
-Run as a script, this is the mosec server: peers.py BUNDLE BATCH_SIZE --port N
+    python peers.py mosec|mosec-with-our-decoders|fastapi|litserve BUNDLE BATCH_SIZE --port N
+
+All run the plain model.onnx on one thread, with logging off. In TorchServe, this file is the tuned handler.
 """
 
 import io
 import json
 import sys
-import zipfile
+from functools import cache
 from pathlib import Path
 
-# TorchServe's image classifier, with only the transform changed. The bundle's model normalises by itself.
-STOCK_HANDLER = """
-from torchvision import transforms
-from ts.torch_handler.image_classifier import ImageClassifier
-
-class Digits(ImageClassifier):
-    image_processing = transforms.ToTensor()
-"""
+import numpy as np
+import onnxruntime
+import orjson
+from PIL import Image
 
 
-def write_stock_archive(bundle: Path, path: Path) -> None:
-    labels = json.loads((bundle / "manifest.json").read_text())["labels"]
-    model = {"modelName": "lenet", "modelVersion": "1", "serializedFile": "model.pt", "handler": "digits.py"}
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.write(bundle / "model.pt", "model.pt")
-        archive.writestr("digits.py", STOCK_HANDLER)
-        archive.writestr("index_to_name.json", json.dumps(dict(enumerate(labels))))
-        archive.writestr("MAR-INF/MANIFEST.json", json.dumps({"runtime": "python", "model": model}))
+class Classifier:
+    def __init__(self, folder):
+        manifest = json.loads(Path(folder, "manifest.json").read_text())
+        self.labels, self.is_image = manifest["labels"], manifest["input"]["kind"] == "image"
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.session = onnxruntime.InferenceSession(Path(folder, "model.onnx"), options)
+
+    def decode(self, body):
+        if self.is_image:
+            return np.asarray(Image.open(io.BytesIO(body)), np.float32)[None] / 255
+        return np.array(orjson.loads(body), np.float32)[None]
+
+    def answers(self, samples):
+        logits = self.session.run(None, {"input": np.array(samples)})[0]
+        weights = np.exp(logits - logits.max(1, keepdims=True))
+        probabilities = weights / weights.sum(1, keepdims=True)
+        rows = zip((-probabilities).argsort(1)[:, :5].tolist(), probabilities.tolist(), strict=True)
+        return [{self.labels[index]: row[index] for index in best} for best, row in rows]
+
+
+loaded = cache(Classifier)
+
+
+def handle(data, context):
+    model = loaded(context.system_properties["model_dir"])
+    return data and list(map(orjson.dumps, model.answers([model.decode(request["body"]) for request in data])))
 
 
 if __name__ in ("__main__", "__mp_main__"):
-    import mosec
-    import numpy as np
-    import onnxruntime
-    import orjson
-    from PIL import Image
+    peer, folder, batch, port = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[5])
+    if peer.startswith("mosec"):
+        import mosec
 
-    class Classifier(mosec.Worker):
-        def __init__(self):
-            super().__init__()
-            manifest = json.loads(Path(sys.argv[1], "manifest.json").read_text())
-            self.labels, self.is_image = manifest["labels"], manifest["input"]["kind"] == "image"
-            options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = 1
-            self.session = onnxruntime.InferenceSession(Path(sys.argv[1], "model.onnx"), options)
+        class Worker(mosec.Worker):
+            def __init__(self):
+                super().__init__()
+                self.model, self.deserialize = loaded(folder), loaded(folder).decode
 
-        def deserialize(self, data):
-            if self.is_image:
-                return np.asarray(Image.open(io.BytesIO(data)), np.float32)[None] / 255
-            return np.array(orjson.loads(data), np.float32)[None]
+            def forward(self, data):
+                return self.model.answers(data) if batch > 1 else self.model.answers([data])[0]
 
-        def forward(self, data):
-            logits = self.session.run(None, {"input": np.array(data) if isinstance(data, list) else data[None]})[0]
-            weights = np.exp(logits - logits.max(1, keepdims=True))
-            probabilities = weights / weights.sum(1, keepdims=True)
-            rows = zip((-probabilities).argsort(1)[:, :5].tolist(), probabilities.tolist(), strict=True)
-            answers = [{self.labels[index]: row[index] for index in best} for best, row in rows]
-            return answers if isinstance(data, list) else answers[0]
+            def serialize(self, data):
+                return orjson.dumps(data)
 
-        def serialize(self, data):
-            return orjson.dumps(data)
+        class WithOurDecoders(Worker):
+            def __init__(self):
+                import convserve
+                from convserve.inputs.fitting import fit_request
 
-    if __name__ == "__main__":
-        server = mosec.Server()
-        server.append_worker(Classifier, max_batch_size=int(sys.argv[2]), max_wait_time=1)
-        server.run()
+                super().__init__()
+                ours = convserve.load(Path(folder).parent.name, Path(folder).parent.parent, device="cpu")
+                self.deserialize = ours.unpack
+                self.forward = lambda raws: self.model.answers(fit_request(raws, ours.contract))
+
+        if __name__ == "__main__":
+            server = mosec.Server()
+            server.append_worker(Worker if peer == "mosec" else WithOurDecoders, max_batch_size=batch, max_wait_time=1)
+            server.run()
+    elif peer == "fastapi":
+        import fastapi
+        import uvicorn
+
+        app, model = fastapi.FastAPI(), loaded(folder)
+
+        @app.post("/inference")
+        async def infer(request: fastapi.Request):
+            answer = model.answers([model.decode(await request.body())])[0]
+            return fastapi.Response(orjson.dumps(answer), media_type="application/json")
+
+        uvicorn.run(app, host="127.0.0.1", port=port, access_log=False, log_level="error")
+    else:
+        import base64
+
+        import litserve
+
+        class Api(litserve.LitAPI):
+            """LitServe hands its worker JSON or a form, so an image comes as base64."""
+
+            def setup(self, device):
+                self.model = loaded(folder)
+
+            def decode_request(self, request):
+                if self.model.is_image:
+                    return self.model.decode(base64.b64decode(request["data"]))
+                return np.array(request["data"], np.float32)[None]
+
+            def batch(self, samples):
+                return samples
+
+            def predict(self, data):
+                return self.model.answers(data) if batch > 1 else self.model.answers([data])[0]
+
+        if __name__ == "__main__":
+            api = Api(max_batch_size=batch, batch_timeout=0.001 * (batch > 1), api_path="/inference")
+            server = litserve.LitServer(api, accelerator="cpu", fast_queue=True)
+            server.run(host="127.0.0.1", port=port, log_level="error", generate_client_file=False)

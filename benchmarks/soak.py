@@ -27,7 +27,7 @@ from PIL import Image
 import convserve
 from convserve import samples
 
-from .serving import HERE, ports
+from .servers import HERE, PORTS
 
 SAMPLES = Path(samples.__file__).parent
 SEVEN = (SAMPLES / "seven.png").read_bytes()
@@ -59,7 +59,7 @@ class Client:
 
 @asynccontextmanager
 async def serving(home, workers):
-    port = next(ports())
+    port = next(PORTS)
     command = [sys.executable, "-m", "convserve", "serve", "--port", str(port), "--workers", str(workers)]
     env = os.environ | {"CONVSERVE_MANAGEMENT_KEY": "soak", "CONVSERVE_API_KEY": ""}
     with subprocess.Popen(command, cwd=home, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:

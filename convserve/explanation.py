@@ -1,6 +1,6 @@
 """Which pixels or time steps drove an answer, found by hiding patches of the input in turn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import product
 from typing import Any
 
@@ -12,15 +12,17 @@ from convserve.limits import Limits
 
 PATCHES_ACROSS = {2: 16, 3: 7}  # by a sample's number of axes; patches overlap by half
 AT_A_TIME = 32
+REPLY_VALUES = 2_000_000
 Model = Callable[[list[Sample]], Array]
 SMALLEST = np.finfo(np.float32).smallest_subnormal
 
 
-def importance(sample: Sample, best: int, probabilities: Model) -> Array:
-    """For each pixel or step, how far the log-odds of class `best` fall when the patches over it are hidden.
+def explanation(sample: Sample, probabilities: Array, model: Model) -> dict[str, Any]:
+    """The importance of a pixel or step is how far the answer's log-odds fall when the patches over it are hidden.
 
     A hidden patch takes its channel's median, which in most inputs is the background.
     """
+    best = int(probabilities.argmax())
     background = np.median(sample, axis=tuple(range(1, sample.ndim)), keepdims=True)
     patches = _patches(sample.shape)
 
@@ -29,28 +31,19 @@ def importance(sample: Sample, best: int, probabilities: Model) -> Array:
         changed[:, *patch] = background
         return changed
 
-    odds = [_log_odds(probabilities([sample]), best)]
+    odds = [_log_odds(probabilities[None], best)]
     for start in range(0, len(patches), AT_A_TIME):
-        odds.append(_log_odds(probabilities(list(map(hidden, patches[start : start + AT_A_TIME]))), best))
+        odds.append(_log_odds(model(list(map(hidden, patches[start : start + AT_A_TIME]))), best))
     total, covers = np.zeros((2, *sample.shape[1:]))
     for patch, fall in zip(patches, odds[0] - np.concatenate(odds[1:]), strict=True):
         total[patch] += fall
         covers[patch] += 1
-    mean: Array = total / covers
-    return mean.round(4)
-
-
-def explanation(
-    sample: Sample, ranking: dict[str, float], labels: Sequence[str], probabilities: Model
-) -> dict[str, Any]:
-    label = next(iter(ranking))
-    found = importance(sample, labels.index(label), probabilities)
-    return {"label": label, "probabilities": ranking, "input": np.ascontiguousarray(sample), "importance": found}
+    return {"input": np.ascontiguousarray(sample), "importance": (total / covers).round(4)}
 
 
 def check_count(count: int, shape: tuple[int, ...], limits: Limits) -> None:
     """An explanation costs a forward pass for each patch, and its reply holds its input."""
-    most = max(1, min(limits.max_samples // len(_patches(shape)), limits.max_values // int(np.prod(shape))))
+    most = max(1, min(limits.max_samples // len(_patches(shape)), REPLY_VALUES // int(np.prod(shape))))
     if count > most:
         raise LimitError(f"The input has {count:,} samples, and this model explains up to {most:,} at a time.")
 

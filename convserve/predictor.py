@@ -1,7 +1,7 @@
 """The one path: unpack -> fit -> batch -> engine -> probabilities -> reply."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from convserve.bundle.manifest import Bundle
 from convserve.cpus import cpu_budget
-from convserve.engines import Engine, Format, InSmallBatches, open_engine
+from convserve.engines import Format, open_engine, within_limit
 from convserve.errors import BundleError, InputError
-from convserve.explanation import check_count, explanation
+from convserve.explanation import Model, explanation
 from convserve.inputs.chunks import Row, fit_chunks
 from convserve.inputs.fitting import fit_request, samples_in
 from convserve.inputs.payloads import Unpacker
@@ -56,9 +56,7 @@ class Predictor:
         self.contract = bundle.manifest.input
         self.labels = bundle.manifest.labels
         self.limits = limits or Limits.for_own_files()
-        self.engine: Engine = open_engine(bundle, format, device, threads or min(cpu_budget(), 4))
-        if bundle.manifest.batch_limit:
-            self.engine = InSmallBatches(self.engine, bundle.manifest.batch_limit)
+        self.engine = within_limit(open_engine(bundle, format, device, threads or min(cpu_budget(), 4)), bundle)
         self.unpack = Unpacker(self.reading())
         self._check_probe()
 
@@ -74,13 +72,16 @@ class Predictor:
 
     def explain(self, x: Any) -> Any:
         """As `predict`, but each answer is a dict of `label`, `probabilities`, `input` and `importance`."""
-        return self.explanations(self.fit(unpack_python(x, self.unpack)), self.probabilities)
+        fitted = self.fit(unpack_python(x, self.unpack))
+        return self.explanations(fitted, self.probabilities(samples_in(fitted)), self.probabilities)
 
-    def explanations(self, fitted: Fitted, probabilities: Callable[[list[Sample]], NDArray[np.float32]]) -> Any:
-        samples = samples_in(fitted)
-        check_count(len(samples), self.contract.shape, self.limits)
-        pairs = zip(samples, self.rank(probabilities(samples)), strict=True)
-        return self.reply(fitted, (explanation(*pair, self.labels, probabilities) for pair in pairs))
+    def explanations(self, fitted: Fitted, probabilities: NDArray[np.float32], model: Model) -> Any:
+        """`model` scores the copies of a sample that have a patch hidden."""
+        explained = (
+            {"label": next(iter(ranking)), "probabilities": ranking} | explanation(sample, row, model)
+            for sample, row, ranking in zip(samples_in(fitted), probabilities, self.rank(probabilities), strict=True)
+        )
+        return self.reply(fitted, explained)
 
     def fit(self, unpacked: Unpacked) -> Fitted:
         return fit_request(unpacked, self.contract)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from convserve.auth import API_KEY, check_bearer, key_from
 from convserve.bundle.manifest import Bundle
 from convserve.errors import ConvserveError
+from convserve.explanation import check_count
 from convserve.inputs.fitting import samples_in
 from convserve.inputs.raw import Fitted, Sample
 from convserve.limits import Limits
@@ -60,7 +61,9 @@ class Handler:
 
     def explain(self, fitted: Fitted) -> Any:
         """What drove the answers of one request, through `inference`."""
-        return self.predictor.explanations(fitted, self.inference)
+        samples = samples_in(fitted)
+        check_count(len(samples), self.predictor.contract.shape, self.predictor.limits)
+        return self.predictor.explanations(fitted, self.inference(samples), self.inference)
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         replies = [b""] * len(data)

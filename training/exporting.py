@@ -48,14 +48,15 @@ def export(
     store: str | Path = "model_store",
     *,
     promote: bool = True,
-    examples: bytes | None = None,
 ) -> Publication:
     """Publish a checkpoint as the next version of `name`."""
     check_name(name)
     saved, network, extras = checkpoints.load(Path(checkpoint))
     if saved.progress:
         raise ConvserveError(f"{checkpoint} is an unfinished run. Repeat its train command to resume it.")
-    files = {FINGERPRINTS: extras["fingerprints"].numpy().tobytes()} | ({EXAMPLES: examples} if examples else {})
+    files = {FINGERPRINTS: extras["fingerprints"].numpy().tobytes()}
+    if (examples := Path(checkpoint) / EXAMPLES).is_file():
+        files[EXAMPLES] = examples.read_bytes()
     return publish_network(network, saved, files, name, Store(store), promote=promote)
 
 

@@ -1,21 +1,17 @@
 """A float32 version to a static int8 one, published only if it answers as the original does."""
 
 import heapq
-import logging
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import onnx
-from onnxruntime import quantization
 
 from convserve.bundle.contract import Rows
 from convserve.bundle.manifest import CPU_ONNX, EXAMPLES, FINGERPRINTS, ONNX, Bundle
 from convserve.bundle.store import Publication, Store
-from convserve.engines import Engine, InSmallBatches
+from convserve.engines import Engine, InSmallBatches, within_limit
 from convserve.engines.onnx import OnnxEngine
 from convserve.errors import ConvserveError, InputError
 from convserve.evaluation import NO_LABEL, fingerprint
@@ -25,13 +21,12 @@ from convserve.inputs.readers import read
 from convserve.predictor import MAX_BATCH, PROBE_TOLERANCE, Predictor
 
 from .exporting import manifest_of
+from .int8 import int8_graphs
 from .named_data import locate
 from .timing import Speed, time_graphs
 
 MOST_ACCURACY_LOST, LEAST_AGREEMENT = 0.002, 0.995
 CALIBRATION_SAMPLES, LEAST_CHECKED = 512, 50
-WEIGHTED = ("Conv", "Gemm", "MatMul")
-NARROW = 8  # a convolution with fewer input channels is slower in int8
 
 
 @dataclass
@@ -80,7 +75,10 @@ def quantize(
     original = Predictor(bundle, device="cpu")
     path, flags = Path(locate(Path(data))), ColumnFlags.parse(label, id, time, channels, rows)
     calibration = _calibration(original, path, flags)
-    trials = [Trial(graph, _engine(graph, bundle)) for graph in _graphs(bundle, np.array(list(calibration.values())))]
+    trials = [
+        Trial(graph, within_limit(OnnxEngine(graph, "cpu", 1), bundle))
+        for graph in int8_graphs(bundle, np.array(list(calibration.values())))
+    ]
     checked = correct = 0
     for samples, labels in _batches(original, path, flags, calibration):
         expected = original.engine(samples).argmax(axis=1)
@@ -152,68 +150,6 @@ def _batches(
     rest = (pair for pair in _labelled(predictor, path, flags) if fingerprint(pair[0]) not in without)
     while batch := list(islice(rest, MAX_BATCH)):
         yield np.array([sample for sample, _ in batch]), np.array([classes.get(label, -1) for _, label in batch])
-
-
-def _engine(graph: bytes, bundle: Bundle) -> Engine:
-    engine, limit = OnnxEngine(graph, "cpu", 1), bundle.manifest.batch_limit
-    return InSmallBatches(engine, limit) if limit else engine
-
-
-def _graphs(bundle: Bundle, samples: Array) -> list[bytes]:
-    """The plain graph in int8, and the rewritten one with int8 dense layers. Which is faster depends on the CPU."""
-    graphs = []
-    for file, operators in [(ONNX, WEIGHTED), (CPU_ONNX, ("Gemm",))]:
-        if file in bundle.manifest.files:
-            model = onnx.load_from_string(bundle.read(file))
-            if nodes := _nodes_to_quantize(model, operators, at_least_one=file == ONNX):
-                graphs.append(_in_int8(model, nodes, samples, bundle.manifest.batch_limit or MAX_BATCH))
-    if not graphs:
-        raise InputError(f"{bundle} has no convolution or dense layer to quantise.")
-    return graphs
-
-
-def _nodes_to_quantize(model: onnx.ModelProto, operators: tuple[str, ...], at_least_one: bool) -> list[str]:
-    """Not the last layer, since 256 levels of logits would make probabilities coarse."""
-    weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
-    for index, node in enumerate(model.graph.node):
-        node.name = f"{node.op_type}_{index}"
-    weighted = [node for node in model.graph.node if node.op_type in operators and node.input[1] in weights]
-    chosen = [node for node in weighted[:-1] if node.op_type != "Conv" or weights[node.input[1]][1] >= NARROW]
-    chosen = chosen or weighted[-1:] * at_least_one
-    quantized = {node.output[0] for node in chosen}
-    for node in model.graph.node:
-        if node.op_type in ("Relu", "MaxPool") and node.input[0] in quantized:
-            chosen.append(node)
-            quantized.add(node.output[0])
-    return [node.name for node in chosen]
-
-
-def _in_int8(model: onnx.ModelProto, nodes: list[str], samples: Array, batch: int) -> bytes:
-    batches = ({model.graph.input[0].name: samples[at : at + batch]} for at in range(0, len(samples), batch))
-
-    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-        def get_next(self) -> dict[str, Array] | None:
-            return next(batches, None)
-
-    logging.disable(logging.WARNING)  # advice to preprocess the graph, through the root logger
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            if model.opset_import[0].version < 13:  # the first with a scale per channel
-                model = onnx.version_converter.convert_version(model, 13)
-            quantization.quantize_static(
-                model,
-                Path(folder, ONNX),
-                Reader(),
-                nodes_to_quantize=nodes,
-                per_channel=True,
-                reduce_range=True,  # 7-bit weights: 8-bit ones saturate the 16-bit sums of a CPU without VNNI
-                activation_type=quantization.QuantType.QUInt8,
-            )
-            return Path(folder, ONNX).read_bytes()
-    except Exception as error:  # the quantiser raises many types
-        raise ConvserveError(f"ONNX Runtime cannot quantise this graph: {error}") from error
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _publish(original: Bundle, trial: Trial, figures: dict[str, float], store: Store) -> Publication:

@@ -12,6 +12,7 @@ import torch
 from rich.console import Console
 from torch import nn
 
+from convserve.bundle.manifest import EXAMPLES
 from convserve.bundle.store import Publication, Store, check_name
 from convserve.engines import Device, resolve_device
 from convserve.engines.torchscript import torch_device
@@ -78,7 +79,9 @@ def train(
     run.fit()
     validation = run.validate()
     run.finish()
-    publication = export(run.folder, name, store, promote=promote, examples=examples_of(dataset) if examples else None)
+    if examples:
+        (run.folder / EXAMPLES).write_bytes(examples_of(dataset))
+    publication = export(run.folder, name, store, promote=promote)
     console.print(publication.describe())
 
     tested = None

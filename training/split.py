@@ -16,7 +16,7 @@ from convserve.bundle.contract import SignalContract
 from convserve.errors import InputError
 from convserve.evaluation import fingerprint
 from convserve.inputs.raw import Array
-from convserve.inputs.tables.records import GROUPED
+from convserve.inputs.tables.roles import GROUPED
 
 from .dataset import Dataset
 

@@ -29,6 +29,10 @@ class InSmallBatches:
         return np.concatenate([self._engine(batch[at : at + self._size]) for at in range(0, len(batch), self._size)])
 
 
+def within_limit(engine: Engine, bundle: Bundle) -> Engine:
+    return InSmallBatches(engine, bundle.manifest.batch_limit) if bundle.manifest.batch_limit else engine
+
+
 def resolve_device(device: str) -> str:
     if device != "auto":
         return device

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from convserve.inputs.tables.objects import table_of_object, table_of_rows
 from convserve.inputs.tables.records import table_records
 from convserve.inputs.tables.table import Block, Table
 
-JSON_LINES = re.compile(r"\.(jsonl|ndjson)(\.\w{2,3})?$", re.I)
+JSON_LINES = re.compile(r"\.(jsonl|ndjson)(\.gz|\.bz2|\.xz)?$", re.I)
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
 
 
@@ -59,6 +59,13 @@ def zip_kind(archive: zipfile.ZipFile) -> str:
     return "npz" if any(name.endswith(".npy") for name in members) else "zip"
 
 
+def open_zipped(archive: zipfile.ZipFile, member: str | zipfile.ZipInfo) -> IO[bytes]:
+    try:
+        return archive.open(member)
+    except RuntimeError:  # and its subclass NotImplementedError
+        raise InputError("The file is encrypted, or compressed in an unusual way. Unpack the archive first.") from None
+
+
 def stored_array_records(stored: StoredArray, reading: Reading, source: str, label: str | None) -> Iterator[Record]:
     """A scoring job reads a table or a batch a slice at a time. Anything else is read whole."""
     if reading.scoring and reading.contract and stored.can_slice:
@@ -85,7 +92,7 @@ def _zipped(
                 return
             samples, labels = datasets.npz_members(archive.namelist(), reading, split)
             inner = replace(reading, flags=replace(reading.flags, channels=()))  # they named an array, not columns
-            with archive.open(samples) as member:
+            with open_zipped(archive, samples) as member:
                 stored = StoredArray.of_npy(member)
                 if labels and not reading.scoring:
                     yield from _arrays(stored.whole(), from_npy(archive.read(labels)), inner, source, label)

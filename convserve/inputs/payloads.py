@@ -70,8 +70,7 @@ class Unpacker:
         raise self._unusable(shorten(value))
 
     def _content(self, content: bytes, depth: int) -> Unpacked:
-        if len(content) > self._limits.max_body_bytes:
-            self._limits.check("max_body_bytes", len(content), "bytes")
+        self._limits.check("max_body_bytes", len(content), "bytes")
         kind = sniff(content)
         if kind in IMAGES:
             return check_image(content, self._limits)

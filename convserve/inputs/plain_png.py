@@ -45,17 +45,24 @@ def decode_together(files: list[ImageFile]) -> Array | None:
     assert files[0].plain_png
     mode, (width, height) = files[0].plain_png
     row = 1 + width * len(mode)
-    try:
-        parts = [zlib.decompressobj().decompress(file.content[DATA], row * height + 1) for file in files]
-    except zlib.error:
-        return None
-    if set(map(len, parts)) != {row * height}:
+    parts = [_inflated(file.content[DATA], row * height) for file in files]
+    if not all(parts):
         return None
     tall = _decoded(mode, (width, (1 + height) * len(files)), zlib.compress(bytes(row).join([b"", *parts]), 0))
     if tall is None:
         return None
     pixels = np.frombuffer(tall.tobytes(), np.uint8).reshape(len(files), 1 + height, width, len(mode))
     return pixels[:, 1:].transpose(0, 3, 1, 2)
+
+
+def _inflated(data: bytes, size: int) -> bytes:
+    """Empty unless the stream is whole, and of that size."""
+    stream = zlib.decompressobj()
+    try:
+        rows = stream.decompress(data, size + 1)
+    except zlib.error:
+        return b""
+    return rows if stream.eof and len(rows) == size else b""
 
 
 def _decoded(mode: str, size: tuple[int, int], data: bytes) -> Image.Image | None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from convserve.errors import InputError, LimitError, unreadable
 from convserve.inputs import datasets, folders
-from convserve.inputs.files import IMAGE_SUFFIXES, read_file, stored_array_records, zip_kind
+from convserve.inputs.files import IMAGE_SUFFIXES, open_zipped, read_file, stored_array_records, zip_kind
 from convserve.inputs.formats import sniff
 from convserve.inputs.images import image_file
 from convserve.inputs.raw import ImageFile, Reading, Record
@@ -90,18 +90,11 @@ def _seekable(stream: io.BufferedReader, reading: Reading, name: str, depth: int
             if zip_kind(archive) == "zip" or (zip_kind(archive) == "npz" and name.lower().endswith(".zip")):
                 for member in archive.infolist():
                     if not member.is_dir():
-                        opener = partial(_open_zipped, archive, member)
+                        opener = partial(open_zipped, archive, member)
                         yield from _member(opener, member.filename, member.file_size, reading, name, depth)
                 return
         stream.seek(0)
     yield from read_file(stream, reading, name)
-
-
-def _open_zipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
-    try:
-        return archive.open(member)
-    except RuntimeError:  # and its subclass NotImplementedError
-        raise InputError("The file is encrypted, or compressed in an unusual way. Unpack the archive first.") from None
 
 
 class _StrictHeader(tarfile.TarInfo):

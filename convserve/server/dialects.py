@@ -7,8 +7,9 @@ import numpy as np
 import orjson
 
 from convserve.errors import InputError
+from convserve.explanation import check_count
 from convserve.inputs.arrays import from_tensor
-from convserve.inputs.fitting import errors_in
+from convserve.inputs.fitting import count_samples, errors_in
 from convserve.inputs.json_arrays import parse_request_json
 from convserve.inputs.raw import Array, Fitted, Unpacked, shorten
 from convserve.predictor import Predictor, Ranking, best_first
@@ -39,8 +40,7 @@ class TorchServe:
 
 class KServeV1(TorchServe):
     def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
-        answer = Predictor.reply(fitted, iter(rankings))
-        return Reply.of_json({"predictions": answer if isinstance(answer, list) else [answer]}, 200, model.headers)
+        return Reply.of_json(_listed("predictions", Predictor.reply(fitted, iter(rankings))), 200, model.headers)
 
 
 class Explaining(TorchServe):
@@ -49,11 +49,14 @@ class Explaining(TorchServe):
     def __init__(self, as_kserve: bool) -> None:
         self._as_kserve = as_kserve
 
+    def unpack(self, predictor: Predictor, request: Request) -> Unpacked:
+        unpacked = predictor.unpack(request.body)
+        check_count(count_samples(unpacked, predictor.contract), predictor.contract.shape, predictor.limits)
+        return unpacked
+
     def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
-        answer = model.predictor.explanations(fitted, model.predictor.probabilities)
-        if self._as_kserve:
-            answer = {"explanations": answer if isinstance(answer, list) else [answer]}
-        return Reply.of_json(answer, 200, model.headers)
+        answer = model.predictor.explanations(fitted, probabilities, model.predictor.probabilities)
+        return Reply.of_json(_listed("explanations", answer) if self._as_kserve else answer, 200, model.headers)
 
 
 class KServeV2(TorchServe):
@@ -119,6 +122,10 @@ class KServeV2(TorchServe):
             return Reply(200, head, model.headers)
         headers = b"%s%s: %d\r\n" % (model.headers, JSON_LENGTH, len(head))
         return Reply(200, b"".join([head, *tail]), headers, b"application/octet-stream")
+
+
+def _listed(key: str, answer: object) -> dict[str, object]:
+    return {key: answer if isinstance(answer, list) else [answer]}
 
 
 def _typed(value: Any, kind: Any, what: str) -> Any:

@@ -15,7 +15,9 @@ from convserve.server.scheduler import Scheduler
 from convserve.server.settings import Settings
 
 TORCHSERVE, KSERVE_V1 = TorchServe(), KServeV1()
+EXPLAINING, EXPLAINING_V1 = Explaining(as_kserve=False), Explaining(as_kserve=True)
 PROBES = {(), ("ping",), ("v2", "health", "live"), ("v2", "health", "ready"), ("favicon.ico",), *pages.FILES}
+BROWSER = b"application/xhtml+xml"  # Java's client accepts text/html too
 HINT = "Send a sample to /predictions/NAME, or open /docs."
 
 
@@ -39,9 +41,9 @@ class InferenceApi(Api):
             case ("v1", "models", call) if call.endswith(":predict"):
                 return self._predict(exchange, KSERVE_V1, call.removesuffix(":predict"), None)
             case ("explanations", name, *rest) if len(rest) < 2:
-                return self._predict(exchange, Explaining(as_kserve=False), name, next(iter(rest), None))
+                return self._predict(exchange, EXPLAINING, name, next(iter(rest), None))
             case ("v1", "models", call) if call.endswith(":explain"):
-                return self._predict(exchange, Explaining(as_kserve=True), call.removesuffix(":explain"), None)
+                return self._predict(exchange, EXPLAINING_V1, call.removesuffix(":explain"), None)
             case ("playground", name, *rest) if len(rest) < 2:
                 return self._describe(exchange, name, next(iter(rest), None), self._card)
             case ("v2", "models", name, "versions", version, *rest):
@@ -59,10 +61,11 @@ class InferenceApi(Api):
             case () if exchange.request.method == b"OPTIONS":
                 self.admit(b"/api-description", exchange.request.headers, 0)  # "/" is open, but the models are not
                 return Reply.of_json(openapi.document([model.bundle for model in served.values()]))
-            case () if b"text/html" in exchange.request.headers.get(b"accept", b""):
+            case () if BROWSER in exchange.request.headers.get(b"accept", b"") and exchange.request.method == b"GET":
                 return pages.page("playground.html")
             case ():  # KServe's liveness probe
-                answer = {"status": "alive"}
+                require_method(exchange.request, b"GET")
+                return Reply.of_json({"status": "alive"}, 200, b"vary: accept\r\n")
             case ("ping",):
                 return Reply.of_json({"status": "Healthy"})
             case ("v2", "health", "live"):
@@ -94,8 +97,7 @@ class InferenceApi(Api):
 
     def _predict(self, exchange: Exchange, dialect: TorchServe, name: str, version: str | None) -> Reply | None:
         request = exchange.request
-        if request.method != b"POST":
-            require_method(request, b"POST", b"PUT")
+        require_method(request, b"POST", b"PUT")
         if request.headers.get(b"content-encoding", b"identity") != b"identity":
             raise InputError("The body is compressed (it has a Content-Encoding). Send it as it is.")
 

@@ -30,6 +30,8 @@ def model_card(bundle: Bundle, versions: list[str]) -> dict[str, Any]:
         "takes": manifest.input.describe(),
         "input": manifest.input.model_dump(),
         "labels": manifest.labels,
-        "accuracy": manifest.metrics.get("validation_accuracy", manifest.metrics.get("quantized_accuracy")),
+        "accuracy": manifest.metrics.get("validation_accuracy"),
+        "agreement": manifest.metrics.get("quantized_agreement"),
+        "measured_on": manifest.training.get("validation_samples"),
         "examples": orjson.loads(bundle.read(EXAMPLES)) if EXAMPLES in manifest.files else [],
     }

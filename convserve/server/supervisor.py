@@ -12,10 +12,11 @@ from convserve.engines import resolve_device
 from convserve.errors import ConvserveError
 from convserve.server import logs
 from convserve.server.listener import Listener
-from convserve.server.management import ManagementApi, MetricsApi
+from convserve.server.management import ManagementApi
 from convserve.server.metrics import Metrics
 from convserve.server.pool import Order, Pool
 from convserve.server.settings import Settings
+from convserve.server.supervisor_api import MetricsApi
 
 MOST_WORKERS = 16
 POLL_SECONDS = 1

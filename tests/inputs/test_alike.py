@@ -39,7 +39,10 @@ def test_pngs_decoded_together(contract, seed, count):
 def test_a_damaged_png_does_not_touch_its_batch_mates(place, flip):
     good = encoded(np.random.default_rng(0).integers(0, 9, (28, 28), np.uint8))
     damaged = good[:place] + bytes([good[place] ^ flip]) + good[place + 1 :]
-    assert_as_fitted_singly([check_image(file, Limits()) for file in (good, damaged, good)], GREY)
+    data = good[41:-16][: -(flip % 12) - 1]
+    cut_short = good[:33] + len(data).to_bytes(4) + b"IDAT" + data + good[-16:]
+    for bad in (damaged, cut_short):
+        assert_as_fitted_singly([check_image(file, Limits()) for file in (good, bad, good)], GREY)
 
 
 @given(st.lists(arrays(st.sampled_from(["f8", "f4", "i2", "u1"]), SIGNAL.shape), min_size=2, max_size=4))

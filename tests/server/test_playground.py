@@ -43,12 +43,12 @@ def seen(page):
 
 
 def test_a_program_still_finds_the_liveness_probe(server):
-    assert requests.get(server.url).json() == {"status": "alive"}
+    assert requests.get(server.url, headers={"Accept": "text/html, image/gif, */*"}).json() == {"status": "alive"}
 
 
 def test_drawing_samples_and_the_overlay(browser, server):
     with opened(browser, server) as page:
-        expect(page.locator("#card")).to_contain_text("% on held-out data")
+        expect(page.locator("#card")).to_contain_text("held-out samples")
         first, *rest = points(page)
         page.mouse.move(*first), page.mouse.down()
         for point in rest:
@@ -94,6 +94,10 @@ def test_signals_logs_and_errors(browser, server, log_text):
         expect(page.locator("#best")).to_have_text("rest")
         page.get_by_label("Window 1 of 19").press("End")
         expect(page.locator("#best")).to_have_text("shake")
+        page.evaluate(SEND_FILE, ["drop", "long.csv", list(log_text(6000).encode())])
+        expect(page.locator("#part-name")).to_contain_text("of 399")
+        expect(page.locator("#legend")).to_contain_text("explains up to")
+        expect(page.locator("#ranking li")).to_have_count(2)
 
 
 def test_a_key_and_the_keyboard_alone_and_the_copied_calls_run(browser, keyed_server, tmp_path):

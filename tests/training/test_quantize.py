@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from convserve.training import quantize, quantizing, train
+from convserve.training import int8, quantize, train
 from support import SAMPLES, SEVEN, best, rows_of
 
 import convserve
@@ -23,9 +23,9 @@ def test_an_int8_version_is_published_beside_the_default(lenet, cli, tmp_path):
     status, out, _ = cli("quantize", "lenet", "--data", data, "--store", store)
     assert status == 0 and "On 4,487 samples not used for calibration" in out and "not the default: it is int8" in out
     assert Store(store).default("lenet").version == "1" and ", int8" in cli("models", "--store", store)[1]
-    int8 = convserve.load("lenet:2", store)
-    assert best(int8.predict(SEVEN)) == "7" and int8.bundle.manifest.metrics["quantized_agreement"] >= 0.995
-    graph = onnx.load_from_string(int8.bundle.read("model.onnx")).graph
+    small = convserve.load("lenet:2", store)
+    assert best(small.predict(SEVEN)) == "7" and small.bundle.manifest.metrics["quantized_agreement"] >= 0.995
+    graph = onnx.load_from_string(small.bundle.read("model.onnx")).graph
     weights = [onnx.numpy_helper.to_array(t) for t in graph.initializer if t.data_type == onnx.TensorProto.INT8]
     assert sum(w.size for w in weights) >= 400_000
     assert max(np.abs(w).max() for w in weights) <= 64  # so that two products fit 16 bits without VNNI
@@ -37,11 +37,9 @@ def test_an_int8_version_is_published_beside_the_default(lenet, cli, tmp_path):
 
 
 def test_a_version_that_answers_otherwise_is_not_published(lenet, monkeypatch):
-    (store, data), in_int8 = lenet, quantizing._in_int8
+    (store, data), in_int8 = lenet, int8._in_int8
     before = Store(store).versions("lenet")
-    monkeypatch.setattr(
-        quantizing, "_in_int8", lambda model, nodes, samples, n: in_int8(model, nodes, samples * 300, n)
-    )
+    monkeypatch.setattr(int8, "_in_int8", lambda model, nodes, samples, n: in_int8(model, nodes, samples * 300, n))
     with pytest.raises(ConvserveError, match=r"Nothing was published.*99\.5% must agree"):
         quantize("lenet", data, store=store)
     assert Store(store).versions("lenet") == before

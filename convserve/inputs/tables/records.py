@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -10,28 +9,23 @@ import numpy as np
 
 from convserve.bundle.contract import SignalContract
 from convserve.errors import InputError
-from convserve.inputs.arrays import from_lists
-from convserve.inputs.formats import IMAGES, sniff
-from convserve.inputs.images import image_file
 from convserve.inputs.raw import Reading, Record, Series, Stack
 from convserve.inputs.signals import gaps, is_sound
 from convserve.inputs.tables.binding import bind_layout
-from convserve.inputs.tables.cells import is_missing, spelling, text
+from convserve.inputs.tables.cells import is_missing, text
 from convserve.inputs.tables.inference import LayoutError, infer_layout
 from convserve.inputs.tables.log import Log, Places
-from convserve.inputs.tables.objects import table_of_object
-from convserve.inputs.tables.roles import Layout, assign_roles, guess_label, some
+from convserve.inputs.tables.packed import is_packed, packed_records
+from convserve.inputs.tables.roles import GROUPED, Layout
 from convserve.inputs.tables.spool import spooled_records
 from convserve.inputs.tables.table import Block, Table
-
-GROUPED = "group:"  # marks a group that comes from the --group column
 
 
 def table_records(table: Table, reading: Reading, source: str, label: str | None = None) -> Iterator[Record]:
     """`label` is the class folder's, where the file is in one."""
     needs_label = reading.labelled and label is None
-    if table.names and any(isinstance(cell, list) or _is_image(cell) for cell in table.head.cells[:5].flat):
-        return _packed(table, reading, source, label)
+    if is_packed(table):
+        return packed_records(table, reading, source, label, table_records)
     choose = bind_layout if reading.contract or reading.columns else infer_layout
     layout = choose(table, reading, needs_label, source)
     if not needs_label:
@@ -47,7 +41,7 @@ def _samples(table: Table, layout: Layout, reading: Reading, source: str, label:
     for block in table.blocks(ragged=layout.open_ended):
         features = layout.features + (list(range(table.width, block.width)) if layout.open_ended else [])
         values = block.numbers(features, table.decimal_comma)
-        names, carried = _names(block, layout), _carried(block, layout)
+        names, carried = layout.row_names(block), layout.carried(block)
         shape = reading.contract.shape if reading.contract and reading.scoring else (0,)
         if shape[0] == 1 and math.prod(shape) == len(features) and not block.faults and is_sound(values):
             is_signal = len(shape) == 2  # whether pixels are whole numbers must be judged unrounded
@@ -65,19 +59,6 @@ def _samples(table: Table, layout: Layout, reading: Reading, source: str, label:
             raw = block.faults.get(row) or Series(values[row : row + 1, :length], None, locate, is_row=True)
             group = None if groups is None else GROUPED + text(groups[row])
             yield Record(f"{source}:{name}", label if labels is None else text(labels[row]), raw, group, carried[row])
-
-
-def _names(block: Block, layout: Layout) -> list[str]:
-    """Each row's ids, or else its line."""
-    if not layout.ids:
-        return list(map(str, block.lines))
-    ids = map("/".join, zip(*(map(text, block.column(column)) for column in layout.ids), strict=True))
-    return [id if id.strip("/") else str(line) for id, line in zip(ids, block.lines, strict=True)]
-
-
-def _carried(block: Block, layout: Layout) -> list[tuple[str, ...]]:
-    columns = [map(spelling, block.column(column)) for column in layout.kept]
-    return list(zip(*columns, strict=True)) if columns else [()] * len(block.lines)
 
 
 def _recordings(table: Table, layout: Layout, reading: Reading, source: str, label: str | None) -> Iterator[Record]:
@@ -109,61 +90,6 @@ def _recordings(table: Table, layout: Layout, reading: Reading, source: str, lab
         for start, end in pairwise(sorted(cuts)):
             part = f"{id}:{log.lines[rows[start]]}" if reading.windowed else id
             yield Record(part, label if layout.label is None else labels[start], log.series(rows[start:end]), group)
-
-
-def _packed(table: Table, reading: Reading, source: str, label: str | None) -> Iterator[Record]:
-    """A sample per row, in cells that hold an image file, a list for all of a signal, or a list per channel."""
-    assert table.names
-    head, flags = table.head.cells[:5], reading.flags
-    images = [column for column in range(table.width) if any(map(_is_image, head[:, column]))]
-    lists = [column for column in range(table.width) if any(isinstance(cell, list) for cell in head[:, column])]
-    if reading.contract and reading.contract.kind == "signal" and lists:
-        images = []
-    needs_label = reading.labelled and label is None
-    roles = assign_roles(table, replace(reading, contract=None, columns=None) if images else reading, needs_label)
-    images = [column for column in images if column in roles.features or not flags.channels]
-    if len(images) > 1:
-        raise InputError(f"{some([table.names[c] for c in images])} each hold images. Pick one with --channels.")
-    roles.ids = [column for column in roles.ids if column not in images]
-    if needs_label and roles.label is None:
-        roles.features = [column for column in range(table.width) if column not in [*lists, *images, *roles.ids]]
-        roles.label = guess_label(table, roles, reading, source)
-    inner = replace(flags, label=None, ids=(), rows="steps", keep=())
-    for block in table.blocks():
-        rows = zip(_names(block, roles), _carried(block, roles), block.cells, strict=True)
-        for row, (name, carried, cells) in enumerate(rows):
-            id, own_label = f"{source}:{name}", text(cells[roles.label]) if needs_label else label
-            group = None if roles.group is None else GROUPED + text(cells[roles.group])
-            try:
-                if row in block.faults:
-                    raise block.faults[row]
-                if images:
-                    content = partial(image_file, _image_in(cells[images[0]]), reading.limits)
-                    yield Record(id, own_label, content, group, carried)
-                elif absent := [column for column in lists if not isinstance(cells[column], list)]:
-                    raise InputError(f"There is no list in {table.column(absent[0])}.")
-                elif len(lists) == 1 and not reading.columns:
-                    yield Record(id, own_label, from_lists(cells[lists[0]]), group, carried)
-                else:
-                    part = replace(reading, flags=inner, scoring=False)
-                    recording = table_of_object({table.names[column]: cells[column] for column in lists})
-                    for found in table_records(recording, part, id, own_label):
-                        yield found._replace(group=group, carried=carried)
-                    reading.columns = part.columns
-            except LayoutError:
-                raise
-            except InputError as error:
-                yield Record(id, own_label, error, None, carried)
-
-
-def _is_image(cell: object) -> bool:
-    return isinstance(cell, bytes | dict) and sniff(_image_in(cell)) in IMAGES
-
-
-def _image_in(cell: object) -> bytes:
-    """The cell's bytes, bare or as Hugging Face data sets store them, or none."""
-    content = cell.get("bytes") if isinstance(cell, dict) else cell
-    return content if isinstance(content, bytes) else b""
 
 
 def _locate_in_row(table: Table, features: Sequence[int], block: Block, row: int, _: int, step: int) -> str:

@@ -10,8 +10,10 @@ from convserve.bundle.contract import Column, Columns, Rows
 from convserve.errors import InputError
 from convserve.inputs.raw import Reading, shorten
 from convserve.inputs.tables import names
-from convserve.inputs.tables.cells import is_missing, is_number, number, text
-from convserve.inputs.tables.table import Table
+from convserve.inputs.tables.cells import is_missing, is_number, number, spelling, text
+from convserve.inputs.tables.table import Block, Table
+
+GROUPED = "group:"  # marks a group that comes from the --group column
 
 
 @dataclass
@@ -29,6 +31,17 @@ class Layout:
 
     def roles(self) -> set[int | None]:
         return {self.label, self.time, self.group, *self.ids}
+
+    def row_names(self, block: Block) -> list[str]:
+        """Each row's ids, or else its line."""
+        if not self.ids:
+            return list(map(str, block.lines))
+        ids = map("/".join, zip(*(map(text, block.column(column)) for column in self.ids), strict=True))
+        return [id if id.strip("/") else str(line) for id, line in zip(ids, block.lines, strict=True)]
+
+    def carried(self, block: Block) -> list[tuple[str, ...]]:
+        columns = [map(spelling, block.column(column)) for column in self.kept]
+        return list(zip(*columns, strict=True)) if columns else [()] * len(block.lines)
 
     def set_label(self, column: int) -> None:
         self.label = column

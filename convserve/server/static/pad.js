@@ -40,8 +40,7 @@ export class Pad {
   }
 
   /** Only for the eye: the server gets the file's own bytes, and reads formats that a browser cannot. */
-  async show(file) {
-    const image = await createImageBitmap(file).catch(() => null);
+  show(image) {
     this.clear();
     this.#holdsImage = true;
     if (!image) return;

@@ -17,6 +17,8 @@ const QUOTED_BYTES = 200_000; // of a dropped table, in the text box
 let model = null; // its card, with its name
 let input = null; // { name, body(), isOnDisk }
 let parts = []; // an explanation or an error for each sample or window
+let modelChoices = 0;
+let inputChoices = 0;
 let isAsking = false;
 let isStale = false;
 
@@ -32,9 +34,9 @@ async function listModels() {
 }
 
 async function chooseModel(version) {
-  const name = $("model").value;
+  const [name, choice] = [$("model").value, ++modelChoices];
   const card = await json(`/playground/${name}${version ? `/${version}` : ""}`);
-  if (name !== $("model").value) return; // another was picked meanwhile
+  if (choice !== modelChoices) return; // another was picked meanwhile
   const isAnother = model?.name !== name || model.input.kind !== card.input.kind;
   model = { name, ...card };
   showCard();
@@ -49,7 +51,10 @@ function showCard() {
   $("version").replaceChildren(...model.versions.map((version) => new Option(version, version, false, version === model.version)));
   $("takes").textContent = `${model.takes[0].toUpperCase()}${model.takes.slice(1)}.${columns}`;
   $("labels").textContent = model.labels.join(", ");
-  $("accuracy").textContent = `${accuracy === null ? "Not measured" : `${percent(accuracy)} on held-out data`} (${model.precision})`;
+  $("accuracy").textContent =
+    model.agreement ? `In int8, ${percent(model.agreement)} of labels agree with float32's`
+    : accuracy === null ? "Not measured"
+    : `${percent(accuracy)} on ${model.measured_on?.toLocaleString("en") ?? "its"} held-out samples`;
   $("hint").textContent = isImage() ? "Draw here, or drop or paste an image." : "Or drop a CSV, JSON or .npy file.";
   $("panels").className = contract.kind;
   $("pad").hidden = !isImage();
@@ -73,11 +78,11 @@ function exampleButton({ label, png, signal }) {
 
 async function useFile(file, isOnDisk) {
   if (!file || !model) return;
-  if (isImage()) await pad.show(file);
-  else {
-    const text = await file.slice(0, QUOTED_BYTES).text();
-    $("signal").value = file.size > QUOTED_BYTES || text.includes("\0") ? "" : text;
-  }
+  const choice = ++inputChoices;
+  const preview = await (isImage() ? createImageBitmap(file) : file.slice(0, QUOTED_BYTES).text()).catch(() => null);
+  if (choice !== inputChoices) return;
+  if (isImage()) pad.show(preview);
+  else $("signal").value = !preview || file.size > QUOTED_BYTES || preview.includes("\0") ? "" : preview;
   setInput({ name: file.name, body: () => file, isOnDisk });
 }
 
@@ -89,6 +94,7 @@ function clear() {
 
 function setInput(next) {
   input = next;
+  inputChoices++;
   $("file-name").textContent = input?.isOnDisk ? input.name : "";
   const call = [new URL(`.${route("predictions")}`, location).href, input?.name ?? (isImage() ? "image.png" : "signal.csv"), Boolean(apiKey())];
   $("curl").textContent = curl(...call);
@@ -109,13 +115,24 @@ async function ask() {
     isStale = false;
     const [asked, askedModel] = [input, model];
     const body = await asked.body();
-    const answer = await json(route("explanations"), { method: "POST", body }).catch((error) => ({ error: error.message }));
+    const answer = await explained(body).catch((error) => ({ error: error.message }));
     if (!input || model !== askedModel) continue;
     showParts([answer].flat(Infinity));
     URL.revokeObjectURL($("download").href);
     Object.assign($("download"), { href: URL.createObjectURL(body), download: asked.name, textContent: `Save ${asked.name}`, hidden: Boolean(asked.isOnDisk) });
   }
   isAsking = false;
+}
+
+/** More samples than the server explains at a time still get their answers. */
+async function explained(body) {
+  try {
+    return await json(route("explanations"), { method: "POST", body });
+  } catch (refusal) {
+    if (refusal.status !== 413) throw refusal;
+    const answers = [await json(route("predictions"), { method: "POST", body })].flat(Infinity);
+    return answers.map((answer) => (typeof answer.error === "string" ? answer : { probabilities: answer, unexplained: refusal.message }));
+  }
 }
 
 function showParts(next) {
@@ -127,19 +144,19 @@ function showParts(next) {
 
 function showPart() {
   const index = Number($("part").value);
-  const { label, probabilities = {}, input: tensor, importance, error } = parts[index] ?? {};
+  const { probabilities = {}, input: tensor, importance, error, unexplained } = parts[index] ?? {};
   $("part-name").textContent = `${model.input.windows ? "Window" : "Sample"} ${index + 1} of ${parts.length}`;
   $("error").textContent = error ?? "";
-  $("best").textContent = label ?? "";
   // Sorted again, since JavaScript puts keys such as "7" in the order of their numbers.
   const ranking = Object.entries(probabilities).sort((a, b) => b[1] - a[1]);
+  $("best").textContent = ranking[0]?.[0] ?? "";
   $("ranking").replaceChildren(...ranking.map(rankingRow));
   const overlay = $("overlay").checked ? importance : undefined;
   let note = "";
   if (!tensor) Object.assign($("seen"), { width: 560, height: isImage() ? 560 : 300 });
   else if (isImage()) drawImage($("seen"), tensor, overlay);
   else note = drawSignal($("seen"), tensor, overlay, channelNames());
-  $("legend").textContent = `${note}A tensor of shape [${model.input.shape.join(", ")}].`;
+  $("legend").textContent = unexplained ?? `${note}A tensor of shape [${model.input.shape.join(", ")}].`;
 }
 
 function rankingRow([label, probability]) {
@@ -185,7 +202,10 @@ $("signal").addEventListener("input", () => {
 for (const id of ["overlay", "part"]) $(id).addEventListener("input", showPart);
 for (const button of document.querySelectorAll("[data-copies]")) button.addEventListener("click", () => copy(button));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => model && showPart());
-addEventListener("paste", (event) => useFile(event.clipboardData.files[0], false));
+addEventListener("paste", ({ clipboardData: { files, types } }) => {
+  // A spreadsheet copies its cells both as text and as a picture.
+  if (model && (isImage() || !types.includes("text/plain"))) useFile(files[0], false);
+});
 for (const type of ["dragover", "dragleave", "drop"]) {
   addEventListener(type, (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;

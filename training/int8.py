@@ -1,0 +1,84 @@
+"""A bundle's ONNX graphs in static int8."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+import onnx
+from onnxruntime import quantization
+
+from convserve.bundle.manifest import CPU_ONNX, ONNX, Bundle
+from convserve.errors import ConvserveError, InputError
+from convserve.inputs.raw import Array
+from convserve.predictor import MAX_BATCH
+
+WEIGHTED = ("Conv", "Gemm", "MatMul")
+NARROW = 8  # a convolution with fewer input channels is slower in int8
+
+
+def int8_graphs(bundle: Bundle, samples: Array) -> list[bytes]:
+    """The plain graph in int8, and the rewritten one with int8 dense layers. Which is faster depends on the CPU."""
+    graphs = []
+    for file, operators in [(ONNX, WEIGHTED), (CPU_ONNX, ("Gemm",))]:
+        if file in bundle.manifest.files:
+            model = onnx.load_from_string(bundle.read(file))
+            _lift_constants(model.graph)
+            if nodes := _nodes_to_quantize(model, operators, at_least_one=file == ONNX):
+                graphs.append(_in_int8(model, nodes, samples, bundle.manifest.batch_limit or MAX_BATCH))
+    if not graphs:
+        raise InputError(f"{bundle} has no convolution or dense layer to quantise.")
+    return graphs
+
+
+def _lift_constants(graph: onnx.GraphProto) -> None:
+    """The quantiser looks for weights among the initializers only."""
+    for node in [node for node in graph.node if node.op_type == "Constant" and node.attribute[0].name == "value"]:
+        graph.initializer.append(node.attribute[0].t)
+        graph.initializer[-1].name = node.output[0]
+        graph.node.remove(node)
+
+
+def _nodes_to_quantize(model: onnx.ModelProto, operators: tuple[str, ...], at_least_one: bool) -> list[str]:
+    """Not the last layer if there is another, since 256 levels of logits would make probabilities coarse."""
+    weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    for index, node in enumerate(model.graph.node):
+        node.name = f"{node.op_type}_{index}"
+    weighted = [node for node in model.graph.node if node.op_type in operators and node.input[1] in weights]
+    chosen = [node for node in weighted[:-1] if node.op_type != "Conv" or weights[node.input[1]][1] >= NARROW]
+    chosen = chosen or weighted[-1:] * at_least_one
+    quantized = {node.output[0] for node in chosen}
+    for node in model.graph.node:
+        if node.op_type in ("Relu", "MaxPool") and node.input[0] in quantized:
+            chosen.append(node)
+            quantized.add(node.output[0])
+    return [node.name for node in chosen]
+
+
+def _in_int8(model: onnx.ModelProto, nodes: list[str], samples: Array, batch: int) -> bytes:
+    batches = ({model.graph.input[0].name: samples[at : at + batch]} for at in range(0, len(samples), batch))
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> dict[str, Array] | None:
+            return next(batches, None)
+
+    logging.disable(logging.WARNING)  # advice to preprocess the graph, through the root logger
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            if (
+                next(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")) < 13
+            ):  # the first with a scale per channel
+                model = onnx.version_converter.convert_version(model, 13)
+            quantization.quantize_static(
+                model,
+                Path(folder, ONNX),
+                Reader(),
+                nodes_to_quantize=nodes,
+                per_channel=True,
+                reduce_range=True,  # 7-bit weights: 8-bit ones saturate the 16-bit sums of a CPU without VNNI
+                activation_type=quantization.QuantType.QUInt8,
+            )
+            return Path(folder, ONNX).read_bytes()
+    except Exception as error:  # the quantiser raises many types
+        raise ConvserveError(f"ONNX Runtime cannot quantise this graph: {error}") from error
+    finally:
+        logging.disable(logging.NOTSET)
