@@ -9,11 +9,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
@@ -97,6 +98,18 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
     return result
+
+
+@contextmanager
+def started(*arguments, **env):
+    """Python with these arguments. It and its descendants are ended afterwards."""
+    with subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | env) as process:
+        try:
+            yield psutil.Process(process.pid)
+        finally:
+            for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
 
 
 @contextmanager

@@ -33,6 +33,10 @@ def test_the_base_install_serves_without_torch(base_install, store):
     assert not list(base_install.glob("env/lib/*/site-packages/torch"))
     with running("serve", "--store", store, program=program, cwd=base_install) as server:
         assert best(requests.post(f"{server.url}/predictions/digits", SEVEN.read_bytes()).json()) == "7"
+    (base_install / "home").mkdir()
+    scoring = [*program, "score", "digits", SEVEN, "--output", "scores.csv", "--store", store]
+    subprocess.run(scoring, check=True, cwd=base_install, env={"HOME": base_install / "home"})
+    assert not list((base_install / "home").iterdir())  # where ONNX Runtime's telemetry would keep its device id
     for arguments in (["train", store, "--name", "m"], ["demo", "--port", str(server.port)]):
         refusal = subprocess.run([*program, *arguments], capture_output=True, text=True, cwd=base_install)
         assert "'train' extra" in refusal.stderr and "Traceback" not in refusal.stderr

@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from convserve.bundle.contract import ImageFit
 from convserve.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
 
-from .options import Options
+from .options import ActivationName, Options, PoolName
 
 Promote = Annotated[bool, Parameter(help="Let the new version become the default, if it is compatible.")]
 
@@ -80,13 +80,15 @@ def import_(
     crop: int | None = None,
     fit: ImageFit | None = None,
     handwriting: bool = False,
+    activation: ActivationName | None = None,
+    pool: PoolName | None = None,
     promote: Promote = True,
     store: StoreFlag = DEFAULT_STORE,
 ) -> None:
     """Publish a classifier that was trained elsewhere. TorchScript is a program: import only files you trust.
 
     Args:
-        file: ONNX, TorchScript, a state_dict of the classic LeNet, or a .mar that holds one of them.
+        file: ONNX, TorchScript, a LeNet's state_dict, or a .mar that holds one of them.
         name: The model's name in the store. Default for a .mar: its own.
         input_shape: C,H,W for images or C,L for signals.
         labels: A label per line, a JSON list, or TorchServe's index_to_name.json. Default: 0, 1, 2...
@@ -96,20 +98,24 @@ def import_(
         crop: The side of that centre. Default: the input shape's.
         fit: How another size is fitted without --resize. Default: stretch.
         handwriting: Bring input to MNIST's form first.
+        activation: For a state_dict, which does not record it. Required for LeNet-5; otherwise relu.
+        pool: The same, for pooling. Required for LeNet-5; otherwise max.
     """
     from . import import_model
 
-    preprocessing: dict[str, Any] = {
+    described: dict[str, Any] = {
         "mean": mean,
         "std": std,
         "resize": resize,
         "crop": crop,
         "fit": fit,
         "handwriting": handwriting,
+        "activation": activation,
+        "pool": pool,
     }
     print(
         import_model(
-            file, name, input_shape=input_shape, labels=labels, store=store, promote=promote, **preprocessing
+            file, name, input_shape=input_shape, labels=labels, store=store, promote=promote, **described
         ).describe()
     )
 

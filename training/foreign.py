@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import safetensors.torch
 import torch
@@ -21,6 +22,12 @@ from . import torchscript
 from .checkpoint import Tensors
 
 LARGEST_ARCHIVE = 2 << 30  # unpacked; also the most that one ONNX file can hold
+# Tutorials save their best accuracy beside the weights.
+NUMPY_NUMBERS: list[Any] = [
+    np.float64().__reduce__()[0],
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i8")),
+]
 
 
 @dataclass
@@ -41,7 +48,8 @@ def read_model(path: Path) -> Foreign:
         if any(member.endswith("/constants.pkl") for member in members):
             return Foreign(torchscript.load(content))
         if members or content.startswith(b"\x80\x02"):
-            return Foreign(_state_dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)))
+            with torch.serialization.safe_globals(NUMPY_NUMBERS):
+                return Foreign(_state_dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)))
         if content[8:9] == b"{":
             return Foreign(safetensors.torch.load(content))
         model = onnx.load(path, format="protobuf")  # with any external weight files beside it

@@ -1,6 +1,5 @@
 """A model that was trained elsewhere to a published bundle, proved against the original."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,12 +19,12 @@ from convserve.errors import ConvserveError, InputError
 from convserve.inputs.raw import Array
 
 from . import onnx_graphs, torchscript
-from .checkpoint import Checkpoint, Tensors
+from .checkpoint import Checkpoint
 from .exporting import manifest_of, probe_around, prove, publish_network
 from .foreign import Foreign, read_labels, read_model
-from .layers import Activation, Conv, Dense, Flatten, Layer, Pool
+from .lenets import lenet
 from .modules import Normalise
-from .networks import build
+from .options import ActivationName, PoolName
 
 Numbers = str | float | Sequence[float] | None
 STOCK_HANDLER = "image_classifier"
@@ -45,6 +44,8 @@ def import_model(
     crop: int | None = None,
     fit: ImageFit | None = None,
     handwriting: bool = False,
+    activation: ActivationName | None = None,
+    pool: PoolName | None = None,
     store: str | Path = "model_store",
     promote: bool = True,
 ) -> Publication:
@@ -61,7 +62,7 @@ def import_model(
             resize, crop = resize or STOCK_RESIZE, crop or STOCK_CROP
     hint = f" The archive's handler, {foreign.handler}, is never run, so say what it did." if foreign.handler else ""
     if not (input_shape or crop):
-        raise InputError(f"Give --input-shape, as C,H,W for images or C,L for signals.{hint}")
+        raise InputError(f"Give --input-shape, as C,L for signals, or as C,H,W with --mean and --std for images.{hint}")
     contract = _contract(input_shape or f"3,{crop},{crop}", resize, crop, fit, handwriting)
     if contract.kind == "image" and (mean is None or std is None):
         raise InputError(
@@ -77,11 +78,14 @@ def import_model(
         raise InputError("--std must be above 0.")
     origin = {"imported_from": Path(file).name}
     if isinstance(foreign.model, dict):
-        layers, network = _lenet(foreign.model, contract.shape, normalise)
+        layers, network = lenet(foreign.model, contract.shape, activation, pool)
+        network[0] = normalise.eval()
         classes = int(network[-1].get_parameter("bias").numel())
         saved = Checkpoint(input=contract, labels=_labels(foreign, classes), layers=layers, training=dict(origin))
         return publish_network(network, saved, {}, name, Store(store), promote=promote, version=foreign.version)
 
+    if activation or pool:
+        raise InputError("--activation and --pool are for a state_dict. This file records its own.")
     probe = probe_around(normalise.mean.numpy(), normalise.std.numpy())
     if contract.kind == "image":
         probe = probe_around(np.array(0.5), np.array(0.5))
@@ -135,36 +139,6 @@ def _labels(foreign: Foreign, classes: int) -> tuple[str, ...]:
     if foreign.labels is not None and len(foreign.labels) != classes:
         raise InputError(f"There are {len(foreign.labels)} labels, but the model has {classes} outputs.")
     return tuple(foreign.labels or map(str, range(classes)))
-
-
-def _lenet(state: Tensors, shape: tuple[int, ...], normalise: Normalise) -> tuple[tuple[Layer, ...], nn.Sequential]:
-    """Layers are told by their shapes, so their names and order do not matter."""
-    pairs = [
-        (value, state.get(key.removesuffix("weight") + "bias"))
-        for key, value in state.items()
-        if key.endswith("weight")
-    ]
-    convs = sorted((pair for pair in pairs if pair[0].ndim == 4), key=lambda pair: pair[0].shape[1])
-    denses = sorted((pair for pair in pairs if pair[0].ndim == 2), key=lambda pair: len(pair[0]) != 500)
-    flat = 50 * math.prod(((side - 4) // 2 - 4) // 2 for side in shape[1:])
-    found = [tuple(weight.shape) for weight, _ in convs + denses]
-    classes = found[-1][0] if found else 0
-    # A state_dict does not record activations or pooling, so any other network would be a guess.
-    if len(state) != 8 or found != [(20, shape[0], 5, 5), (50, 20, 5, 5), (500, flat), (classes, 500)]:
-        raise InputError(
-            f"This state_dict is not the classic LeNet (conv 20, conv 50, dense 500) for input {list(shape)}: its "
-            f"weights have shapes {found[:8]}. Export the model to ONNX or TorchScript, and import that."
-        )
-    layers: tuple[Layer, ...] = (
-        *(Conv(width=20, kernel=5), Activation(), Pool(), Conv(width=50, kernel=5), Activation(), Pool()),
-        *(Flatten(), Dense(width=500), Activation(), Dense(width=classes)),
-    )
-    network = build(layers, shape)
-    network[0] = normalise
-    weighted = [module for module in network if isinstance(module, nn.Conv2d | nn.Linear)]
-    for module, (weight, bias) in zip(weighted, convs + denses, strict=True):
-        module.load_state_dict({"weight": weight, "bias": bias})
-    return layers, network.eval()
 
 
 class _Logits(nn.Module):

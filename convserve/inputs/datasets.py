@@ -1,6 +1,7 @@
 """The formats of public data sets: MNIST's IDX, the UEA archive's .ts, and NumPy's .npz."""
 
 import gzip
+import lzma
 import re
 import zipfile
 import zlib
@@ -18,7 +19,7 @@ from convserve.inputs.tables.cells import numbers, text
 Split = Literal["train", "test"]
 IDX_IMAGES = re.compile(r"(?i)(.*)images([-.])idx3-ubyte(\.gz)?")
 IDX_LABELS = re.compile(r"(?i).*labels[-.]idx1-ubyte(\.gz)?")
-DAMAGE = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError)
+DAMAGE = (zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError)
 SPLIT_WORDS = {"train": ("train",), "test": ("t10k", "test")}
 LABEL_KEY = re.compile(r"(?i)(.*_)?(y|labels?|targets?|class(es)?)(_.*)?")
 

@@ -4,10 +4,11 @@ import io
 import re
 import zipfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from convserve.inputs.tables.table import Block, Table
 
 JSON_LINES = re.compile(r"\.(jsonl|ndjson)(\.gz|\.bz2|\.xz)?$", re.I)
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
+T = TypeVar("T")
 
 
 def read_file(
@@ -44,12 +46,34 @@ def read_file(
         yield from _zipped(stream, reading, source, label, split)
     elif kind == "npy":
         yield from stored_array_records(StoredArray.of_npy(stream), reading, source, label)
-    elif kind == "JSON" and JSON_LINES.search(source) and not ONE_LIST.match(start):
-        yield from table_records(table_of_rows(json_lines(stream, reading.limits), "line"), reading, source, label)
+    elif kind in ("JSON", "text") and JSON_LINES.search(source) and not ONE_LIST.match(start):
+        with _up_to_damage(json_lines(stream, reading.limits)) as rows:
+            yield from table_records(table_of_rows(rows, "line"), reading, source, label)
     elif kind == "JSON":
         yield from _json(parse_json(stream.read(), reading.limits), reading, source, label)
     else:
-        yield from _text(stream, reading, source, label)
+        with _up_to_damage(text_lines(stream)) as lines:
+            yield from _text(lines, reading, source, label)
+
+
+@contextmanager
+def _up_to_damage(lines: Iterator[T]) -> Iterator[Iterator[T]]:
+    """Where a compressed file breaks off, the lines end. The error comes after those before it have been used."""
+    damage: list[Exception] = []
+
+    def whole_lines() -> Iterator[T]:
+        try:
+            yield from lines
+        except datasets.DAMAGE as error:
+            damage.append(error)
+
+    try:
+        yield whole_lines()
+    except InputError:
+        if not damage:
+            raise
+    if damage:
+        raise damage[0]
 
 
 def zip_kind(archive: zipfile.ZipFile) -> str:
@@ -109,8 +133,7 @@ def _names_columns(reading: Reading) -> bool:
     return bool(flags.label or flags.time or flags.ids or flags.channels or flags.keep)
 
 
-def _text(stream: io.BufferedReader, reading: Reading, source: str, label: str | None) -> Iterator[Record]:
-    lines = text_lines(stream)
+def _text(lines: Iterator[str], reading: Reading, source: str, label: str | None) -> Iterator[Record]:
     head = list(islice(lines, 200))
     if any(line.strip().lower() == "@data" for line in head):
         if any(line.lower().startswith("@attribute") for line in head):
@@ -138,6 +161,8 @@ def _arrays(array: Array, labels: Array | None, reading: Reading, source: str, l
 
 
 def _json(value: Any, reading: Reading, source: str, label: str | None) -> Iterator[Record]:
+    if reading.scoring and isinstance(value, list) and value:
+        return _json_items(value, reading, source)
     needs_label = reading.labelled and label is None
     if needs_label and _is_one_recording(value):
         value = [value]
@@ -152,6 +177,26 @@ def _json(value: Any, reading: Reading, source: str, label: str | None) -> Itera
     if not isinstance(value, list):
         raise InputError("The JSON holds neither a list nor an object.")
     return _leaves(from_lists(value), source, label)
+
+
+def _json_items(items: list[Any], reading: Reading, source: str) -> Iterator[Record]:
+    """As the lines of JSON Lines: objects keep their ids, and a bad item fails alone."""
+    first = next((item for item in items[:100] if isinstance(item, dict)), None)
+    if first and not any(isinstance(first.get(name), str | dict) for name in ("data", "body", "image", "b64")):
+        return table_records(table_of_rows(enumerate(items)), reading, source)
+    unpack = Unpacker(reading)
+    try:
+        return _leaves(unpack(items), source, None)
+    except InputError:
+        records: list[Record] = []
+        for index, item in enumerate(items if any(isinstance(item, list | dict | str) for item in items[:100]) else ()):
+            try:
+                records += _leaves(unpack(item), f"{source}:{index}", None)
+            except InputError as error:
+                records.append(Record(f"{source}:{index}", None, error))
+        if all(isinstance(record.content, InputError) for record in records):
+            raise
+        return iter(records)
 
 
 def _is_one_recording(value: Any) -> bool:

@@ -27,7 +27,7 @@ COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ\0": lzma.open,
 }
-DAMAGE = (*datasets.DAMAGE, lzma.LZMAError, tarfile.TarError)
+DAMAGE = (*datasets.DAMAGE, tarfile.TarError, UnicodeDecodeError)
 DEEPEST = 4  # a compressed tar is two layers
 LARGEST_IMAGE_FILE = 512 * MIB
 
@@ -92,9 +92,18 @@ def _seekable(stream: io.BufferedReader, reading: Reading, name: str, depth: int
                     if not member.is_dir():
                         opener = partial(open_zipped, archive, member)
                         yield from _member(opener, member.filename, member.file_size, reading, name, depth)
+                _check_none_is_missing(stream, len(archive.infolist()))
                 return
         stream.seek(0)
     yield from read_file(stream, reading, name)
+
+
+def _check_none_is_missing(stream: io.BufferedReader, listed: int) -> None:
+    """zipfile stops without a word at a damaged entry of the directory, whose last record counts the members."""
+    stream.seek(max(0, stream.seek(0, io.SEEK_END) - 66_000))
+    declared = int.from_bytes(stream.read().rpartition(b"PK\5\6")[2][6:8], "little")
+    if listed < declared:
+        raise zipfile.BadZipFile(f"its directory lists only {listed:,} of its members")
 
 
 class _StrictHeader(tarfile.TarInfo):

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from stat import S_ISREG
 from typing import IO, Any, NamedTuple
 
 from convserve.errors import InputError
 from convserve.inputs import datasets, folders
 from convserve.scoring import uris
+
+ENDS = 1 << 18  # bytes at either end of an output, one of which names its columns
 
 
 class File(NamedTuple):
@@ -22,6 +25,8 @@ class File(NamedTuple):
     filesystem: Any = None  # PyArrow's, for a URI
 
     def open(self) -> IO[bytes]:
+        if self.stamp is None and not self.filesystem:
+            raise InputError("This is a broken link, a pipe or a device, not a file.")
         stream: IO[bytes] = self.filesystem.open_input_file(self.path) if self.filesystem else open(self.path, "rb", 0)  # noqa: PTH123, SIM115
         return stream
 
@@ -58,12 +63,12 @@ class Source:
 
     def files(self) -> Iterator[File]:
         """In the order of their names."""
-        found = self._remote() if uris.is_uri(self.given) else self._local()
-        return (
-            file
-            for file in found
-            if file.path != self.output and not ("ubyte" in file.name and datasets.IDX_LABELS.fullmatch(file.name))
-        )
+        for file in self._remote() if uris.is_uri(self.given) else self._local():
+            if file.path == self.output:
+                if not _is_earlier_output(file):
+                    raise InputError(f"The output would replace the input {file.name}. Name another file.")
+            elif not ("ubyte" in file.name and datasets.IDX_LABELS.fullmatch(file.name)):
+                yield file
 
     @property
     def _path(self) -> Path:
@@ -72,11 +77,8 @@ class Source:
     def _local(self) -> Iterator[File]:
         path = self._path
         if path.is_dir():
-            if test_split := _idx_test_split(path):
-                yield _on_disk(test_split.name, str(test_split))
-            else:
-                start = len(str(path / "_")) - 1
-                yield from (_on_disk(file[start:], file) for file in folders.walk(path))
+            start, other_splits = len(str(path / "_")) - 1, _other_idx_splits(path)
+            yield from (_on_disk(file[start:], file) for file in folders.walk(path) if file[start:] not in other_splits)
         elif path.is_file():
             yield _on_disk(path.name, str(path))
         elif path.exists():
@@ -125,11 +127,23 @@ def _on_disk(name: str, path: str) -> File:
         status = os.stat(path)  # noqa: PTH116
     except OSError:  # such as a broken link, which becomes an error row when it is opened
         return File(name, path, 0, None)
-    return File(name, path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+    return File(
+        name, path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns) if S_ISREG(status.st_mode) else None
+    )
 
 
-def _idx_test_split(folder: Path) -> Path | None:
+def _other_idx_splits(folder: Path) -> set[str]:
+    """Where there is a test split, it is the one that is read, as by evaluate."""
+    names = {entry.name for entry in folders.entries(folder) if datasets.IDX_IMAGES.fullmatch(entry.name)}
     try:
-        return datasets.idx_images(folder, "test")
+        test = datasets.idx_images(folder, "test") if names else None
     except InputError:
-        return None
+        return set()
+    return names - {test.name} if test else set()
+
+
+def _is_earlier_output(file: File) -> bool:
+    with file.open() as stream:
+        start = stream.read(ENDS)
+        stream.seek(max(0, file.size - ENDS))
+        return not start or b"model_version" in start + stream.read()

@@ -4,15 +4,14 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import boto3
 import psutil
 import pytest
-from support import CONVSERVE, SAMPLES, SEVEN, eventually, free_ports, rows_of
+from support import CONVSERVE, SAMPLES, SEVEN, eventually, free_ports, rows_of, started
 
 import convserve
 from convserve.scoring.ray_session import PRIVATE
@@ -31,17 +30,6 @@ signal.pause()
 """
 
 
-@contextmanager
-def started(*arguments, **env):
-    with subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | ON_LOOPBACK | env) as process:
-        try:
-            yield psutil.Process(process.pid)
-        finally:
-            for member in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
-                with suppress(psutil.NoSuchProcess):
-                    member.kill()
-
-
 def named(process, word):
     found = []
     for child in process.children(recursive=True):
@@ -54,7 +42,7 @@ def named(process, word):
 def cluster():
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:  # a short path, for sockets
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would probe the clouds' metadata addresses
-        with started("-c", TWO_NODES, HOME=home, RAY_TMPDIR=home) as process:
+        with started("-c", TWO_NODES, HOME=home, RAY_TMPDIR=home, **ON_LOOPBACK) as process:
             address = Path(home, "address")
             yield eventually(lambda: address.exists() and address.read_text(), 120), named(process, "raylet/raylet")
 

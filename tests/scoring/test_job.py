@@ -9,6 +9,7 @@ import signal
 import subprocess
 import tarfile
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -268,3 +269,27 @@ def test_a_terminal_gets_a_bar_with_the_rate_and_the_time_left(folder, store, tm
     shown = os.read(ours, 100_000).decode()
     os.close(ours), os.close(theirs)
     assert "left" in shown and "a second" in shown
+
+
+def test_an_input_in_the_folder_is_never_overwritten(store, tmp_path):
+    (tmp_path / "a.csv").write_text("1,2,3")
+    with pytest.raises(InputError, match=r"replace the input a\.csv"):
+        convserve.score("digits", tmp_path, tmp_path / "a.csv", store=store, overwrite=True)
+
+
+def test_pipes_and_loops_of_links_are_error_rows(store, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "loop").symlink_to("loop")
+    assert convserve.score("digits", tmp_path, tmp_path / "out.csv", store=store).errors == 2
+
+
+def test_no_damage_to_a_zip_loses_a_member_unnoticed(store, pixels, tmp_path):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
+        for index in range(3):
+            archive.writestr(f"{index}.png", encoded(pixels[index]))
+    whole = stream.getvalue()
+    for place in range(whole.index(b"PK\1\2"), len(whole), 2):
+        (tmp_path / "a.zip").write_bytes(whole[:place] + bytes([whole[place] ^ 0xC8]) + whole[place + 1 :])
+        with suppress(InputError):
+            summary = convserve.score("digits", tmp_path / "a.zip", tmp_path / "a.csv", store=store, overwrite=True)
+            assert summary.errors or summary.scored == 3, place

@@ -1,6 +1,7 @@
 """Large tables take faster routes, which must give what the ordinary reader gives."""
 
 import gzip
+import json
 import random
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import best, rows_of
+from support import WALKING, best, npy, rows_of
 
 import convserve
 from convserve import InputError
@@ -135,3 +136,38 @@ def flat_store(tmp_path_factory):
         home / "train.csv", "flat", arch="linear", epochs=20, store=home / "store", runs=home, quiet=True
     )
     return home / "store"
+
+
+def wide_lines(count):
+    return [f"r{row}," + ",".join(f"{np.sin(row + step):.3f}" for step in range(12)) for row in range(count)]
+
+
+WIDE_HEADER = "id," + ",".join(f"t{step}" for step in range(12))
+
+
+@pytest.mark.parametrize("count", [1, 60])
+@pytest.mark.parametrize("bad", ["a" + ",NaN" * 12, "a" + "," * 12, "a" + ",#N/A" * 12, "a" + ",ERR" * 12, "a,1,2"])
+def test_bad_rows_under_the_header_are_not_taken_for_units(bad, count, flat_store, tmp_path):
+    (tmp_path / "in.csv").write_text("\n".join([WIDE_HEADER, *[bad] * count, *wide_lines(9), "---" + ",1" * 12]))
+    summary = convserve.score("flat", tmp_path / "in.csv", tmp_path / "out.csv", store=flat_store)
+    assert (summary.scored, summary.errors) == (10, count)
+
+
+@pytest.mark.parametrize("name", ["in.csv.gz", "in.npy"])
+def test_a_file_that_breaks_off_keeps_its_earlier_rows(name, flat_store, tmp_path):
+    text = "\n".join([WIDE_HEADER, *wide_lines(9000)]).encode()
+    whole = gzip.compress(text) if name.endswith("gz") else npy(np.ones((9000, 12)))
+    (tmp_path / name).write_bytes(whole[:-50])
+    summary = convserve.score("flat", tmp_path / name, tmp_path / "out.csv", store=flat_store, workers=1)
+    assert summary.scored > 8000 and summary.errors == 1 and "rest of the file" in summary.first_error
+
+
+@pytest.mark.parametrize("suffix", ["json", "jsonl"])
+@pytest.mark.parametrize("bad", [None, "junk", {"id": "a", "x": None}, {"error": "timeout", "codes": [1, 2]}])
+def test_bad_json_items_fail_alone(suffix, bad, store, tmp_path):
+    signal = json.loads(WALKING.read_text())
+    signal = signal["data"] if isinstance(signal, dict) else signal
+    items = [bad] * 6 + [{"id": f"r{row}", "x": signal} for row in range(14)]
+    (tmp_path / f"in.{suffix}").write_text(json.dumps(items) if suffix == "json" else "\n".join(map(json.dumps, items)))
+    summary = convserve.score("motion", tmp_path / f"in.{suffix}", tmp_path / "out.csv", store=store)
+    assert (summary.scored, summary.errors, rows_of(tmp_path / "out.csv")[-1]["id"]) == (14, 6, "r13")

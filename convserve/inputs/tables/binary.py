@@ -1,6 +1,7 @@
 """Parquet and xlsx files, which need the `tables` extra."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -66,7 +67,16 @@ def _python_values(column: Any) -> Any:
     if str(column.type).startswith(("timestamp[ns", "duration[ns")):  # datetime has no nanoseconds
         moments = column.to_numpy(zero_copy_only=False)
         return moments.astype(f"{moments.dtype.kind}8[us]").tolist()
-    return column.to_pylist()
+    try:
+        return column.to_pylist()
+    except (ValueError, OverflowError):  # such as a date beyond Python's
+        return map(_python_value, column)
+
+
+def _python_value(cell: Any) -> Any:
+    with suppress(ValueError, OverflowError):
+        return cell.as_py()
+    return None
 
 
 def read_xlsx(stream: BinaryIO, reading: Reading) -> Table:

@@ -38,7 +38,7 @@ def read_delimited(lines: Iterator[str], reading: Reading) -> Table:
     head = list(islice(lines, HEAD_ROWS))
     separator = _separator([line.rstrip().removesuffix(";") for line in head if line.strip()])
     lines = chain(_uncommented(head, separator), lines)
-    if separator == "," and head[-1].rstrip().endswith(";"):  # some loggers end each line so
+    if separator == "," and any(line.rstrip().endswith(";") for line in head[-2:]):  # some loggers end each line so
         lines = (line.rstrip().removesuffix(";") + "\n" for line in lines)
     table = table_with_header(_split(lines, separator), reading)
     cells = [cell.strip() for cell in table.head.cells.flat[:20_000] if isinstance(cell, str) and "," in cell]
@@ -107,7 +107,7 @@ def _next_row(
     group: deque[str], source: Iterator[str], separator: str | None, width: int
 ) -> tuple[list[str] | str, int]:
     """The cells or the fault, and how many lines they took. A stray quote costs only its own line."""
-    taken = [group.popleft()]
+    taken = [group.popleft().removeprefix("\ufeff")]  # files joined end to end each bring their mark
     if UNDECODABLE in taken[0]:
         return "is not UTF-8 text. Save the table as 'CSV UTF-8'.", 1
     if separator is None:
@@ -133,8 +133,8 @@ def _next_row(
 
 
 def _swallows_rows(lines: list[str], separator: str, width: int) -> bool:
-    """Two stray quotes look like one cell of several lines, but each of those lines is a whole row."""
-    return width > 2 and all(line.count(separator) == width - 1 for line in lines if line.strip())
+    """Two stray quotes look like one cell of several lines, but those lines are whole rows."""
+    return width > 1 and sum(line.count(separator) == width - 1 for line in lines) > 1
 
 
 def _bounded(line: str, separator: str | None) -> str:

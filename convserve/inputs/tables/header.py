@@ -17,6 +17,8 @@ HEAD_ROWS = 50
 JUDGED_COLUMNS = 64
 RULE = re.compile(r"[-=_*]{3,}")
 SUMMARY = re.compile(r"(grand |sub)?totals?:?|sum:?", re.I)
+FAILED = re.compile(r"nan|n/?a|null|none|\?|-?inf|err(or)?\b.*|fail\w*|invalid|timeout|overflow|#[A-Z/0]+[!?]?", re.I)
+UNIT_ROWS = 2
 
 Cells = Sequence[object]
 
@@ -42,7 +44,8 @@ def _is_decoration(cells: Cells) -> bool:
         if cell := cell.strip():
             if cell[0] not in "#-=_*" or cell[1:2].isdigit():
                 return False
-            return bool(RULE.fullmatch(cell)) or (cell.startswith("# ") and len(_trimmed(cells)) == 1)
+            is_rule = bool(RULE.fullmatch(cell)) and not any(map(is_number, cells))
+            return is_rule or (cell.startswith("# ") and len(_trimmed(cells)) == 1)
     return True
 
 
@@ -87,6 +90,18 @@ def _locate(rows: list[Cells], expected: set[str]) -> tuple[int | None, int]:
             for column, key in keys
         )
 
+    def measured(index: int) -> list[str]:
+        """What stands, if anything, in the columns that hold numbers elsewhere."""
+        return [word for column, cell in enumerate(rows[index]) if column in numeric and (word := text(cell))]
+
+    def has_failed(index: int) -> bool:
+        """A row of data whose every value is missing. Taking it for a header or for units would lose it."""
+        return bool(measured(index)) and all(map(FAILED.fullmatch, measured(index)))
+
+    def holds_units(index: int) -> bool:
+        is_as_wide = 2 * len(rows[index]) > width
+        return is_as_wide and bool(measured(index)) and not (any(number_at[index]) or has_failed(index))
+
     header = None
     for index, row in enumerate(rows):
         full = 2 * filled[index] > width
@@ -97,17 +112,16 @@ def _locate(rows: list[Cells], expected: set[str]) -> tuple[int | None, int]:
             recognised(index) or _counts_columns(row, rows[index + 1]) or _names_an_axis(rows, index)
         ):
             return index, index + 1
-        if (full and has_numbers) or not has_words:
+        if (full and has_numbers) or not has_words or has_failed(index):
             break
         if full and not any(number_at[index]):
             # Titles stand above the header and units below it.
             rank = recognised(index), filled[index], len(set(map(str, row))), index if width <= 2 else -index
             header = max(header, (rank, index)) if header else (rank, index)
-    else:
-        index = len(rows)
     if header:
-        return header[1], index
-    return None, next((index for index, row in enumerate(number_at) if any(row)), 0) if counts else 0
+        below = range(header[1] + 1, min(len(rows), header[1] + 1 + UNIT_ROWS))
+        return header[1], next((index for index in below if not holds_units(index)), below.stop)
+    return None, next((index for index, row in enumerate(number_at) if any(row) or has_failed(index)), 0)
 
 
 def _recurs(rows: list[Cells], index: int, column: int) -> bool:

@@ -15,11 +15,22 @@ from convserve.inputs.tables.objects import table_of_object
 from convserve.inputs.tables.roles import GROUPED, assign_roles, guess_label, some
 from convserve.inputs.tables.table import Table
 
+JUDGED_ROWS = 200
 TableReader = Callable[[Table, Reading, str, str | None], Iterator[Record]]
 
 
 def is_packed(table: Table) -> bool:
-    return bool(table.names) and any(isinstance(cell, list) or _is_image(cell) for cell in table.head.cells[:5].flat)
+    return bool(table.names) and any(_packed_columns(table))
+
+
+def _packed_columns(table: Table) -> tuple[list[int], list[int]]:
+    """Those of images and those of lists. Some cells may be empty or damaged, and a stray row may hold a list."""
+    head = table.head.cells[:JUDGED_ROWS]
+    if not {list, bytes, dict} & set(map(type, head.flat)):
+        return [], []
+    images = [column for column, cells in enumerate(head.T) if any(map(_is_image, cells))]
+    counts = [sum(isinstance(cell, list) for cell in cells) for cells in head.T]
+    return images, [column for column, count in enumerate(counts) if 2 * count > max(*counts, len(head) / 3)]
 
 
 def packed_records(
@@ -27,9 +38,7 @@ def packed_records(
 ) -> Iterator[Record]:
     """`table_records` reads the small table that a list per channel makes."""
     assert table.names
-    head, flags = table.head.cells[:5], reading.flags
-    images = [column for column in range(table.width) if any(map(_is_image, head[:, column]))]
-    lists = [column for column in range(table.width) if any(isinstance(cell, list) for cell in head[:, column])]
+    (images, lists), flags = _packed_columns(table), reading.flags
     if reading.contract and reading.contract.kind == "signal" and lists:
         images = []
     needs_label = reading.labelled and label is None

@@ -14,7 +14,6 @@ import numpy as np
 
 from convserve.bundle.contract import SignalContract
 from convserve.errors import InputError
-from convserve.inputs.arrays import wrong_shape
 from convserve.inputs.fitting import fit
 from convserve.inputs.raw import Array, Ready, Record, Series, Window
 from convserve.inputs.signals import window_count
@@ -84,8 +83,13 @@ def spooled_records(table: Table, layout: Layout, contract: SignalContract, sour
                 steps = _joined(list(parts))
                 yield Record(id, None, series(steps), None, carried(steps, 0))
             else:
-                error = wrong_shape((len(layout.features), length), contract)
-                yield Record(id, None, error, None, carried(next(parts), 0))
+                steps = next(parts)
+                error = InputError(
+                    f"The recording from {places.locate(steps.lines, -1, 0)} has {len(layout.features)} channels of "
+                    f"{length:,} steps, but the model takes {contract.describe()}. Look for a broken line in or "
+                    "after it, or name the column that tells recordings apart with --id."
+                )
+                yield Record(id, None, error, None, carried(steps, 0))
 
 
 def _parts(table: Table, layout: Layout, places: Places) -> Iterator[tuple[int, str, Steps]]:
