@@ -69,7 +69,7 @@ if __name__ in ("__main__", "__mp_main__"):
 
                 super().__init__()
                 ours = convserve.load(Path(folder).parent.name, Path(folder).parent.parent, device="cpu")
-                self.deserialize = ours.unpack
+                self.deserialize = lambda body: ours.unpack(bytes(body))
                 self.forward = lambda raws: self.model.answers(fit_request(raws, ours.contract))
 
         if __name__ == "__main__":

@@ -57,7 +57,7 @@ def signal_all(processes, action: str) -> None:
             getattr(process, action)()
 
 
-def post(url: str, body: bytes, headers: dict, patience: float = 120) -> bytes:
+def post(url: str, body: bytes, headers: dict, patience: float = 60) -> bytes:
     """Tries again while the server is starting."""
     deadline = time.monotonic() + patience
     while True:

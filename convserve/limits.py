@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields
 from convserve.errors import ConvserveError, LimitError
 
 MIB = 1 << 20
+MAX_BATCH = 32  # samples in a forward pass
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,8 @@ from convserve.inputs.payloads import Unpacker
 from convserve.inputs.python_values import unpack_python
 from convserve.inputs.raw import ColumnFlags, Fitted, Reading, Sample, Unpacked
 from convserve.inputs.readers import read
-from convserve.limits import Limits
+from convserve.limits import MAX_BATCH, Limits
 
-MAX_BATCH = 32
 TOP_K = 5
 PROBE_TOLERANCE = {"float32": 1e-3, "int8": 2e-2}  # another CPU may round an int8 value the other way
 

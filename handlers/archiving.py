@@ -12,7 +12,7 @@ import convserve
 from convserve.bundle.manifest import CPU_ONNX, MANIFEST, ONNX, TORCHSCRIPT, Bundle
 from convserve.engines import Device, Format
 from convserve.errors import InputError
-from convserve.predictor import MAX_BATCH
+from convserve.limits import MAX_BATCH
 
 RUNTIME_PACKAGES = ("bundle", "engines", "inputs")
 HANDLER_MODULES = ("__init__", "base", "envelope", "image", "vector")

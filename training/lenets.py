@@ -36,7 +36,7 @@ def lenet(
         raise InputError(
             f"This state_dict is not the classic LeNet (conv 20, conv 50, dense 500) or LeNet-5 (6, 16, 120, 84) for "
             f"input {list(shape)}: its weights have shapes {[tuple(weight.shape) for weight, _ in pairs[:8]]}. Save "
-            f"the whole model, and import that: torch.jit.trace(model.eval(), torch.zeros(1, *{shape})).save('model.pt')"
+            f"the whole model and import that: torch.jit.trace(model.eval(), torch.zeros(1, *{shape})).save('model.pt')"
         )
     if widths == LENET_5 and not (activation and pool):
         raise InputError(

@@ -18,7 +18,8 @@ from convserve.evaluation import NO_LABEL, fingerprint
 from convserve.inputs.chunks import fit_chunks
 from convserve.inputs.raw import Array, ColumnFlags, Listed, Sample
 from convserve.inputs.readers import read
-from convserve.predictor import MAX_BATCH, PROBE_TOLERANCE, Predictor
+from convserve.limits import MAX_BATCH
+from convserve.predictor import PROBE_TOLERANCE, Predictor
 
 from .exporting import manifest_of
 from .int8 import int8_graphs

@@ -8,7 +8,7 @@ import numpy as np
 
 from convserve.engines.onnx import OnnxEngine
 from convserve.inputs.raw import Array
-from convserve.predictor import MAX_BATCH
+from convserve.limits import MAX_BATCH
 
 ROUNDS = 15
 PATIENCE_SECONDS = 1

@@ -17,6 +17,7 @@ from convserve.limits import Limits
 
 SLICE = 128 * 1024
 PLACE = "the large array"
+KEYS = ("data", "instances", "inputs")
 OPENING = re.compile(rb"[\[\s]+")
 
 
@@ -57,7 +58,7 @@ _THREAD = _PerThread()
 
 
 def _small_signal(content: bytes) -> Array | dict[str, Array] | None:
-    """One or two axes of numbers, bare or under "data", without making a Python float of each."""
+    """One or two axes of numbers, bare or under a key, without making a Python float of each."""
     lists = 1 if content.rfind(b"[") == 0 else content.count(b"[")  # searching is faster than counting
     if not 0 < lists <= 1000:
         return None
@@ -65,9 +66,9 @@ def _small_signal(content: bytes) -> Array | dict[str, Array] | None:
         value = _THREAD.parser.parse(content)
         is_wrapped = type(value) is simdjson.Object
         if is_wrapped:
-            if len(value) != 1:
+            if len(value) != 1 or (key := next(iter(value))) not in KEYS:
                 return None
-            value = value["data"]
+            value = value[key]
         array = np.frombuffer(value.as_buffer(of_type="d"))  # flattened; raises unless all are numbers
         if lists > 1:
             if len(value) != lists - 1 or {len(row) * len(value) for row in value} != {len(array)}:
@@ -75,7 +76,7 @@ def _small_signal(content: bytes) -> Array | dict[str, Array] | None:
             array = array.reshape(len(value), -1)
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError):
         return None
-    return {"data": array} if is_wrapped else array
+    return {key: array} if is_wrapped else array
 
 
 def _sliced(content: bytes, start: int, end: int) -> Array | None:
@@ -107,7 +108,7 @@ def _with_array(envelope: Any, array: Array) -> Any:
     if isinstance(envelope, dict) and "columns" not in envelope:
         inputs = envelope.get("inputs")
         holder = inputs[0] if isinstance(inputs, list) and inputs and isinstance(inputs[0], dict) else envelope
-        for key in ("data", "instances", "inputs"):
+        for key in KEYS:
             if holder.get(key) == PLACE:
                 holder[key] = array
                 return envelope

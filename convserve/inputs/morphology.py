@@ -11,8 +11,8 @@ def dilate(image: Array, reach: int, axis: int) -> Array:
     covered = 0
     while covered < reach:
         shift = min(covered + 1, reach - covered)
-        np.maximum(result[shift:], result[:-shift], out=result[shift:])
-        np.maximum(result[:-shift], result[shift:], out=result[:-shift])
+        result[shift:] = np.maximum(result[shift:], result[:-shift])  # an overlapping out= is not vectorised
+        result[:-shift] = np.maximum(result[:-shift], result[shift:])
         covered += shift
     return result.swapaxes(0, axis)
 

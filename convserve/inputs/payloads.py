@@ -126,8 +126,10 @@ class Unpacker:
     def _object(self, fields: dict[str, Any], depth: int) -> Unpacked:
         wrapper = self._wrapper(fields)
         if wrapper is None or "columns" in fields:
-            if isinstance(parsed := fields.get("data"), np.ndarray):  # the model has a column called "data"
-                fields = fields | {"data": parsed.tolist()}
+            # The model has a column with a wrapper's name.
+            fields = {
+                name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in fields.items()
+            }
             if not any(isinstance(value, list | dict) or is_number(value) for value in fields.values()):
                 raise self._unusable(f'the object {shorten(fields)}, with nothing under "data" or "instances"')
             return self._table(table_of_object(fields))
@@ -157,7 +159,7 @@ class Unpacker:
         if (sample := one_sample(array, self._contract)) is not None:
             return sample
         self._limits.check("max_samples", len(array), "samples")
-        return list(array)
+        return list(array[:, None] if array.shape[1:] == self._lone_channel else array)
 
     def _table(self, table: Table, as_batch: bool = False) -> Unpacked:
         raws: list[Unpacked] = []

@@ -21,7 +21,7 @@ from convserve.errors import (
 )
 from convserve.inputs.json_text import parse_json
 from convserve.inputs.raw import shorten
-from convserve.predictor import MAX_BATCH
+from convserve.limits import MAX_BATCH
 from convserve.server.api import Path, not_found, query_of, require_method
 from convserve.server.messages import Reply, Request
 from convserve.server.metrics import Metrics

@@ -16,8 +16,7 @@ from convserve.errors import UnavailableError
 from convserve.inputs.alike import fit_alike
 from convserve.inputs.fitting import samples_in, working_bytes
 from convserve.inputs.raw import Fitted, Sample, Unpacked
-from convserve.limits import MIB, MemoryBudget
-from convserve.predictor import MAX_BATCH
+from convserve.limits import MAX_BATCH, MIB, MemoryBudget
 from convserve.server.api import Exchange, failure
 from convserve.server.dialects import TorchServe
 from convserve.server.messages import Reply
@@ -128,9 +127,12 @@ class Scheduler:
             except Exception as error:
                 entry[1].respond(failure(error))
         jobs = []
-        for (dialect, exchange), raw, sample in zip(accepted, raws, fit_alike(raws, predictor.contract), strict=True):
+        samples = fit_alike(
+            [raw[0] if type(raw) is list and len(raw) == 1 else raw for raw in raws], predictor.contract
+        )
+        for (dialect, exchange), raw, sample in zip(accepted, raws, samples, strict=True):
             if sample is not None:
-                jobs.append(Job(exchange, dialect, sample, [sample]))
+                jobs.append(Job(exchange, dialect, [sample] if type(raw) is list else sample, [sample]))
             elif job := self._fit(model, dialect, exchange, raw):
                 jobs.append(job)
         self.queued += len(jobs)

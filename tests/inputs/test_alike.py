@@ -71,3 +71,8 @@ def test_only_new_bundles_decode_a_large_jpeg_at_reduced_size(contract):
     assert np.array_equal(tensor(large, contract), tensor(Image.open(io.BytesIO(large)), contract))
     assert 0 < np.abs(tensor(large, newer) - tensor(large, contract)).max() < 5 / 255
     assert np.array_equal(tensor(small, newer), tensor(small, contract))
+
+
+@given(st.lists(arrays(st.sampled_from(["u1", "?", "u2"]), GREY.shape), min_size=2, max_size=4))
+def test_pixel_arrays_fitted_together(images):
+    assert assert_as_fitted_singly(images, GREY) == [image.dtype == np.uint8 for image in images]

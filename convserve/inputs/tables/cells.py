@@ -27,7 +27,7 @@ def is_missing(cell: object) -> bool:
 
 def number(cell: object, decimal_comma: bool = True) -> float:
     """'1,234' is read only in a table known to use decimal commas, and '1.234' only in one that does not."""
-    if isinstance(cell, str):
+    if isinstance(cell, str) and (decimal_comma or "," in cell or not cell.isascii()):
         cell = unicodedata.normalize("NFKC", cell).strip().replace("\N{MINUS SIGN}", "-")
         if "," not in cell:
             if decimal_comma and POINT_THOUSANDS.fullmatch(cell):
@@ -43,7 +43,7 @@ def number(cell: object, decimal_comma: bool = True) -> float:
 
 
 def is_number(cell: object) -> bool:
-    return not (math.isnan(number(cell, True)) and math.isnan(number(cell, False)))
+    return not (math.isnan(number(cell, False)) and math.isnan(number(cell, True)))
 
 
 def numbers(cells: Array, decimal_comma: bool) -> Array:
