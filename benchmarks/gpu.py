@@ -2,7 +2,8 @@
 
     python -m benchmarks.gpu
 
-Both run in float32 with TF32 off. Rounds alternate, and ratios are taken within a round.
+Ours runs in float32. The plain one may use TF32 in its convolutions, as every trace does.
+Rounds alternate, and ratios are taken within a round.
 """
 
 import time
@@ -52,7 +53,9 @@ def main() -> None:
             batches = np.random.default_rng(size).random((CALLS, size, *ours.contract.shape), np.float32)
             for batch in batches[:20]:  # also lets the JIT optimise
                 for run in (ours.engine, plain):
-                    np.testing.assert_allclose(run(batch), on_cpu.engine(batch), atol=1e-3)
+                    np.testing.assert_allclose(
+                        run(batch), on_cpu.engine(batch), atol=1e-4 if run is ours.engine else 1e-2
+                    )
             mine, theirs = np.transpose(
                 [[microseconds(run, batches) for run in (ours.engine, plain)] for _ in range(ROUNDS)]
             )

@@ -1,6 +1,7 @@
 """The steps that both handlers share. Override any of `preprocess`, `inference`, `postprocess` and `explain`."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,6 +13,7 @@ from convserve.auth import API_KEY, check_bearer, key_from
 from convserve.bundle.manifest import Bundle
 from convserve.errors import ConvserveError
 from convserve.explanation import check_count
+from convserve.inputs.alike import fit_alike
 from convserve.inputs.fitting import samples_in
 from convserve.inputs.raw import Fitted, Sample
 from convserve.limits import Limits
@@ -19,6 +21,7 @@ from convserve.predictor import Predictor
 
 from .envelope import http_headers, payload_of
 
+Payload = bytes | list[bytes]
 log = logging.getLogger(__name__)
 
 
@@ -47,7 +50,7 @@ class Handler:
         # TorchServe logs two lines per batch at INFO, and its front end parses each with regular expressions.
         logging.getLogger().setLevel(logging.WARNING)
 
-    def preprocess(self, payload: bytes | list[bytes]) -> Fitted:
+    def preprocess(self, payload: Payload) -> Fitted:
         """One request's body, or its files, to a sample or a list of samples. Raise InputError to refuse it."""
         return self.predictor.fit(self.predictor.unpack(payload))
 
@@ -67,20 +70,26 @@ class Handler:
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         replies = [b""] * len(data)
-        accepted: dict[int, Fitted] = {}
+        payloads: dict[int, Payload] = {}
         for index, fields in enumerate(data):
             context.set_response_content_type(index, "application/json")
             try:
                 headers = context.get_all_request_header(index)
                 if self._key:
                     check_bearer(http_headers(headers).get("authorization", "").encode(), self._key)
-                fitted = self.preprocess(payload_of(fields, headers))
+                payload = payload_of(fields, headers)
                 if headers.get("explain") == "True":
-                    replies[index] = self._reply(self.explain(fitted), index, context)
+                    replies[index] = self._reply(self.explain(self.preprocess(payload)), index, context)
                 else:
-                    accepted[index] = fitted
+                    payloads[index] = payload
             except Exception as error:  # raising would fail the whole batch
                 replies[index] = _refuse(error, index, context)
+        accepted: dict[int, Fitted] = {}
+        for index, outcome in zip(payloads, self._preprocess_all(list(payloads.values())), strict=True):
+            if isinstance(outcome, Exception):
+                replies[index] = _refuse(outcome, index, context)
+            else:
+                accepted[index] = outcome
         samples = samples_in(list(accepted.values()))
         probabilities = self.inference(samples) if samples else np.empty((0, 0), np.float32)
         start = 0
@@ -93,9 +102,26 @@ class Handler:
             start = end
         return replies
 
+    def _preprocess_all(self, payloads: list[Payload]) -> list[Any]:
+        """Each one's samples, or its exception. Unless a subclass has its own step, alike ones are fitted together."""
+        if type(self).preprocess is not Handler.preprocess:
+            return [_attempt(self.preprocess, payload) for payload in payloads]
+        raws = [_attempt(self.predictor.unpack, payload) for payload in payloads]
+        return [
+            _attempt(self.predictor.fit, raw) if sample is None else sample
+            for raw, sample in zip(raws, fit_alike(raws, self.predictor.contract), strict=True)
+        ]
+
     def _reply(self, answer: Any, index: int, context: Any) -> bytes:
         context.set_response_header(index, "x-model-version", self.predictor.bundle.version)
         return orjson.dumps(answer, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _attempt(step: Callable[[Any], Any], value: Any) -> Any:
+    try:
+        return value if isinstance(value, Exception) else step(value)
+    except Exception as error:
+        return error
 
 
 def _refuse(error: Exception, index: int, context: Any) -> bytes:

@@ -21,17 +21,22 @@ def noise(predictor, count, seed=0):
     return list(np.random.default_rng(seed).random((count, *predictor.contract.shape), np.float32))
 
 
-def test_every_batch_size_agrees_with_the_cpu_from_many_threads(store):
-    pairs = [[convserve.load(name, store, device=device) for device in ("auto", "cpu")] for name in FILES]
+def test_every_batch_size_agrees_with_the_cpu_from_many_threads(own_store, tmp_path):
+    train(
+        SAMPLES, "lenet", arch="lenet", epochs=1, store=own_store, runs=tmp_path, quiet=True
+    )  # cuDNN gives it TF32 if it may
+    pairs = [
+        [convserve.load(name, own_store, device=device) for device in ("auto", "cpu")] for name in [*FILES, "lenet"]
+    ]
     assert {gpu.engine.description for gpu, _ in pairs} == {"TorchScript on cuda, with CUDA graphs"}
 
     def difference(count):
-        gpu, cpu = pairs[count % 2]
+        gpu, cpu = pairs[count % 3]
         batch = np.array(noise(gpu, count, count))
         return np.abs(gpu.engine(batch) - cpu.engine(batch)).max() / np.abs(cpu.engine(batch)).max()
 
     with ThreadPoolExecutor(4) as pool:
-        assert max(pool.map(difference, [*range(1, 70)] * 3)) < 2e-5  # TF32 would give about 3e-4
+        assert max(pool.map(difference, [*range(1, 70)] * 3)) < 2e-5  # TF32 gives about 1e-4
 
 
 class Branching(torch.nn.Module):

@@ -24,8 +24,9 @@ def torch_device(device: str) -> torch.device:
     return torch.device(device)
 
 
-def _without_tf32(frozen: Any) -> Any:
+def _without_tf32(module: Any) -> Any:
     """A trace records allow_tf32=True in each convolution, where it overrides torch's setting."""
+    frozen = torch.jit.freeze(module)
     for node in frozen.graph.findAllNodes("aten::_convolution"):
         if node.inputsSize() > ALLOW_TF32:
             refusal = frozen.graph.insertConstant(False)
@@ -42,13 +43,13 @@ class TorchScriptEngine:
         self.description = f"TorchScript on {device}"
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*(torch.jit.*deprecated|Synchronization debug mode)")
-            self._module = torch.jit.load(io.BytesIO(model), map_location=self._device).eval()  # type: ignore[no-untyped-call]
-            if device != "cpu":
-                self._module = _without_tf32(torch.jit.freeze(self._module))
+            loaded = torch.jit.load(io.BytesIO(model), map_location=self._device).eval()  # type: ignore[no-untyped-call]
+            self._module = loaded if device == "cpu" else _without_tf32(loaded)
             if device != "cpu" and shape:
-                # The JIT's own optimiser would recompile in mid-recording.
-                with suppress(RuntimeError), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                    self._graphs = CudaGraphs(self._module, shape, self._device)
+                with suppress(RuntimeError):
+                    fused = torch.jit.optimize_for_inference(_without_tf32(loaded))
+                    with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]  # or it recompiles in mid-recording
+                        self._graphs = CudaGraphs(fused, shape, self._device)
                 self.description += ", with CUDA graphs" if self._graphs else ", without CUDA graphs"
 
     def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:
