@@ -39,6 +39,8 @@ class Handler:
         gpu = properties.get("gpu_id")
         if gpu is None and settings.get("needsGpu"):
             raise ConvserveError(f"{bundle} was archived with --device cuda, but TorchServe has no GPU for it.")
+        if bundle.manifest.precision == "int8" and not settings.get("needsGpu"):
+            gpu = None  # TorchServe hands a GPU to every worker, if it has one
         self.predictor = Predictor(
             bundle,
             device="cpu" if gpu is None else f"cuda:{gpu}",

@@ -19,3 +19,11 @@ def test_stored_bundles_and_checkpoints(release, name, sample, tmp_path):
         assert_same(convserve.load(name, STORED / release / "store", format=format).predict(sample), expected)
     convserve.training.export(STORED / release / "runs" / name, name, tmp_path)
     assert_same(convserve.load(name, tmp_path).predict(sample), expected)
+
+
+@pytest.mark.parametrize(("version", "tolerance"), [("1", 1e-4), ("2", 0.02)], ids=["rewritten", "int8"])
+def test_stored_bundles_that_decode_at_reduced_size(version, tolerance):
+    store = STORED / "format-1/preprocessing-2"
+    label, probability = next(iter(json.loads((store / "answers.json").read_text())[version].items()))
+    answer = convserve.load(f"image:{version}", store).predict(store / "large.jpg")
+    assert answer[label] == pytest.approx(probability, abs=tolerance)

@@ -56,7 +56,7 @@ def test_ray_gives_the_local_rows_though_a_worker_is_killed_and_the_store_is_gon
     (address, nodes), source = cluster, tmp_path / "in"
     source.mkdir()
     shutil.copy(SEVEN, source)
-    for part in "ab":
+    for part in "abc":
         (source / part).mkdir()
         shutil.copy(IDX, source / part)
     (source / "broken.png").write_bytes(b"no picture")

@@ -245,14 +245,29 @@ def test_a_change_is_noticed(change, interrupt, folder, own_store, tmp_path, cap
 
 
 def test_a_killed_job_resumes_to_the_same_bytes(store, tmp_path):
-    command = [*CONVSERVE, "score", "digits", IDX, "--store", store, "--max-errors", "9", "--workers", "2", "--output"]
+    for part in "abc":  # long enough to outlast the first save on a fast machine
+        (tmp_path / "in" / part).mkdir(parents=True)
+        shutil.copy(IDX, tmp_path / "in" / part)
+    command = [
+        *CONVSERVE,
+        "score",
+        "digits",
+        tmp_path / "in",
+        "--store",
+        store,
+        "--max-errors",
+        "9",
+        "--workers",
+        "2",
+        "--output",
+    ]
     subprocess.run([*command, tmp_path / "whole.parquet"], check=True)
     state = tmp_path / ".out.parquet.partial/state.json"
     with subprocess.Popen([*command, tmp_path / "out.parquet"]) as job:
         eventually(lambda: state.exists() and json.loads(state.read_text())["chunks"])
         job.send_signal(signal.SIGSTOP)
         with pytest.raises(ConvserveError, match="Another job"):
-            convserve.score("digits", IDX, tmp_path / "out.parquet", store=store)
+            convserve.score("digits", tmp_path / "in", tmp_path / "out.parquet", store=store)
         workers = psutil.Process(job.pid).children()
         job.kill()
     assert workers and not (tmp_path / "out.parquet").exists()
