@@ -82,6 +82,10 @@ class BundleError(UnavailableError):
     """A stored model is damaged, or gives wrong answers on this machine."""
 
 
+def damaged(error: Exception) -> InputError:
+    return InputError(f"The file is damaged or cut short ({error}).")
+
+
 def unreadable(error: OSError) -> InputError:
     return InputError(f"Cannot read the file: {error.strerror or error}.")
 

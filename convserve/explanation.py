@@ -8,10 +8,9 @@ import numpy as np
 
 from convserve.errors import LimitError
 from convserve.inputs.raw import Array, Sample
-from convserve.limits import Limits
+from convserve.limits import MAX_BATCH, Limits
 
 PATCHES_ACROSS = {2: 16, 3: 7}  # by a sample's number of axes; patches overlap by half
-AT_A_TIME = 32
 REPLY_VALUES = 2_000_000
 Model = Callable[[list[Sample]], Array]
 SMALLEST = np.finfo(np.float32).smallest_subnormal
@@ -32,8 +31,8 @@ def explanation(sample: Sample, probabilities: Array, model: Model) -> dict[str,
         return changed
 
     odds = [_log_odds(probabilities[None], best)]
-    for start in range(0, len(patches), AT_A_TIME):
-        odds.append(_log_odds(model(list(map(hidden, patches[start : start + AT_A_TIME]))), best))
+    for start in range(0, len(patches), MAX_BATCH):
+        odds.append(_log_odds(model(list(map(hidden, patches[start : start + MAX_BATCH]))), best))
     total, covers = np.zeros((2, *sample.shape[1:]))
     for patch, fall in zip(patches, odds[0] - np.concatenate(odds[1:]), strict=True):
         total[patch] += fall

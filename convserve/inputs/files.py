@@ -12,7 +12,7 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from convserve.errors import InputError
+from convserve.errors import InputError, damaged
 from convserve.inputs import datasets
 from convserve.inputs.arrays import from_lists, from_npy, one_sample
 from convserve.inputs.datasets import Split
@@ -125,7 +125,7 @@ def _zipped(
                     yield from stored_array_records(stored, inner, source, label)
                 reading.columns = inner.columns
     except datasets.DAMAGE as error:
-        raise InputError(f"The file is damaged or cut short ({error}).") from None
+        raise damaged(error) from None
 
 
 def _names_columns(reading: Reading) -> bool:

@@ -84,6 +84,15 @@ class Record(NamedTuple):
             raise self.content
         return self.content() if callable(self.content) else self.content
 
+    def opened(self) -> "Record":
+        """With the file that it deferred, or with why that cannot be read."""
+        if not callable(self.content):
+            return self
+        try:
+            return Record(self.id, self.label, self.content(), *self[3:])
+        except InputError as error:
+            return self._replace(content=error)
+
 
 Listed: TypeAlias = str | Sequence[str] | None
 """Columns in a list, or separated by commas."""

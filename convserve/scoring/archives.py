@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from convserve.errors import InputError, LimitError, unreadable
+from convserve.errors import InputError, LimitError, damaged, unreadable
 from convserve.inputs import datasets, folders
 from convserve.inputs.files import IMAGE_SUFFIXES, open_zipped, read_file, stored_array_records, zip_kind
 from convserve.inputs.formats import sniff
@@ -50,7 +50,7 @@ def records(open_file: Callable[[], Any], reading: Reading, name: str, depth: in
         with io.BufferedReader(open_file(), 1 << 16) as stream:
             yield from _by_content(stream, reading, name, depth)
     except DAMAGE as error:
-        raise InputError(f"The file is damaged or cut short ({error}).") from None
+        raise damaged(error) from None
     except OSError as error:
         raise unreadable(error) from None
 
@@ -62,7 +62,7 @@ def read_image(open_file: Callable[[], Any], size: int, limits: Limits) -> Image
         with open_file() as stream:
             return image_file(stream.read(), limits)
     except DAMAGE as error:
-        raise InputError(f"The file is damaged or cut short ({error}).") from None
+        raise damaged(error) from None
     except OSError as error:
         raise unreadable(error) from None
 
@@ -87,7 +87,8 @@ def _by_content(stream: io.BufferedReader, reading: Reading, name: str, depth: i
 def _seekable(stream: io.BufferedReader, reading: Reading, name: str, depth: int) -> Iterator[Record]:
     if sniff(stream.peek(1024)) == "zip":
         with zipfile.ZipFile(stream) as archive:
-            if zip_kind(archive) == "zip" or (zip_kind(archive) == "npz" and name.lower().endswith(".zip")):
+            kind = zip_kind(archive)
+            if kind == "zip" or (kind == "npz" and name.lower().endswith(".zip")):
                 for member in archive.infolist():
                     if not member.is_dir():
                         opener = partial(open_zipped, archive, member)
@@ -148,7 +149,4 @@ def _member(
     if not path.lower().endswith(IMAGE_SUFFIXES):
         yield from records_or_error(open_file, reading, name, depth + 1)
         return
-    try:
-        yield Record(name, None, read_image(open_file, size, reading.limits))
-    except InputError as error:
-        yield Record(name, None, error)
+    yield Record(name, None, partial(read_image, open_file, size, reading.limits)).opened()

@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from convserve.bundle.contract import ImageContract, SignalContract
 from convserve.errors import InputError
 from convserve.inputs.files import IMAGE_SUFFIXES
 from convserve.inputs.fitting import fit
@@ -120,31 +121,28 @@ class Chunker:
             raise InputError(f"--keep names columns of a table, but {record.id} is not a row of one.")
         if isinstance(content, InputError):
             return [record._replace(content=InputError(str(content)))]  # without the frames that it holds
-        if not isinstance(content, Series):
-            return [record]
-        try:
-            return list(with_fitted(record, fit(content, contract), contract))
-        except InputError as error:
-            return [record._replace(content=InputError(str(error)))]
+        return fitted_records(record, contract) if isinstance(content, Series) else [record]
 
 
-def with_fitted(record: Record, fitted: Any, contract: Any) -> Iterator[Record]:
-    """A record for the sample, or for each window."""
-    windows = getattr(contract, "windows", None)
+def fitted_records(record: Record, contract: ImageContract | SignalContract) -> list[Record]:
+    """A record for the sample, for each window, or for why there is none."""
+    try:
+        fitted = fit(record.read(), contract)
+    except InputError as error:
+        return [record._replace(content=error.with_traceback(None))]
+    windows = contract.windows if contract.kind == "signal" else None
+    records = []
     for index, sample in enumerate(fitted if isinstance(fitted, list) else [fitted]):
-        window = windows and Window(index * windows.stride, index * windows.stride + contract.shape[1])
+        window = Window(index * windows.stride, index * windows.stride + contract.shape[1]) if windows else None
         content = sample if isinstance(sample, InputError) else Ready(sample)
-        yield Record(record.id, None, content, None, record.carried, window)
+        records.append(Record(record.id, None, content, None, record.carried, window))
+    return records
 
 
 def _with_its_file(record: Record) -> Record:
     """A worker on another machine reads from an object store by itself, but not from this disk."""
-    if not isinstance(record.content, ImageToRead) or record.content.file.filesystem:
-        return record
-    try:
-        return record._replace(content=record.read())
-    except InputError as error:
-        return record._replace(content=error)
+    is_on_this_disk = isinstance(record.content, ImageToRead) and not record.content.file.filesystem
+    return record.opened() if is_on_this_disk else record
 
 
 def _size(record: Record) -> int:

@@ -80,8 +80,7 @@ class _Worker:
         self._process.kill()
         self._sender.shutdown(cancel_futures=True)
         with suppress(BrokenPipeError), self._process:
-            pass
-        self._process.wait()
+            pass  # closes the pipes, and waits
 
 
 def _serve() -> None:

@@ -1,6 +1,5 @@
 """What a worker does with a chunk: fit its samples, run the model, and spell out the rows."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,10 +10,9 @@ from convserve.bundle.manifest import Bundle
 from convserve.engines import Format
 from convserve.errors import InputError
 from convserve.inputs.alike import fit_alike, fit_stack
-from convserve.inputs.fitting import fit
-from convserve.inputs.raw import Raw, Ready, Record, Sample, Stack
+from convserve.inputs.raw import Ready, Record, Sample, Stack
 from convserve.predictor import Predictor
-from convserve.scoring.chunks import Chunk, with_fitted
+from convserve.scoring.chunks import Chunk, fitted_records
 from convserve.scoring.rows import Line, Rows
 
 
@@ -50,7 +48,7 @@ class Scorer:
 
     def prepare(self, chunk: Chunk) -> Prepared:
         contract, prepared = self.bundle.manifest.input, Prepared([], [], chunk.position)
-        records = list(map(_opened, chunk.records))
+        records = [record.opened() for record in chunk.records]
         for record, sample in zip(records, fit_alike([record.content for record in records], contract), strict=True):
             if sample is not None:
                 prepared.lines.append((record.id, record.window or self.rows.first_window, record.carried, None))
@@ -79,27 +77,9 @@ class Scorer:
             prepared.samples.extend(samples)
 
     def _add(self, record: Record, prepared: Prepared) -> None:
-        for id, _, content, _, carried, window in self._fitted(record):
+        is_settled = isinstance(record.content, Ready | InputError)
+        fitted = [record] if is_settled else fitted_records(record, self.bundle.manifest.input)
+        for id, _, content, _, carried, window in fitted:
             if isinstance(content, Ready):
                 prepared.samples.append(content.sample)
             prepared.lines.append((id, window, carried, None if isinstance(content, Ready) else str(content)))
-
-    def _fitted(self, record: Record) -> Iterator[Record]:
-        if isinstance(record.content, Ready | InputError):
-            return iter([record])
-        contract = self.bundle.manifest.input
-        try:
-            return with_fitted(record, fit(record.read(), contract), contract)
-        except InputError as error:
-            return iter([record._replace(content=error)])
-
-
-def _opened(record: Record) -> Record:
-    if not callable(record.content):
-        return record
-    content: Raw | InputError
-    try:
-        content = record.read()
-    except InputError as error:
-        content = error
-    return Record(record.id, None, content, None, record.carried)

@@ -32,7 +32,6 @@ class File(NamedTuple):
 
 
 class Survey(NamedTuple):
-    files: int
     bytes: int
     fingerprint: str
 
@@ -59,7 +58,7 @@ class Source:
             count, size = count + 1, size + file.size
         if not count:
             raise InputError(f"There are no files in {self}.")
-        return Survey(count, size, digest.hexdigest())
+        return Survey(size, digest.hexdigest())
 
     def files(self) -> Iterator[File]:
         """In the order of their names."""
@@ -134,7 +133,7 @@ def _on_disk(name: str, path: str) -> File:
 
 def _other_idx_splits(folder: Path) -> set[str]:
     """Where there is a test split, it is the one that is read, as by evaluate."""
-    names = {entry.name for entry in folders.entries(folder) if datasets.IDX_IMAGES.fullmatch(entry.name)}
+    names = set(filter(datasets.IDX_IMAGES.fullmatch, os.listdir(folder)))  # noqa: PTH208
     try:
         test = datasets.idx_images(folder, "test") if names else None
     except InputError:

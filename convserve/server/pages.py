@@ -26,7 +26,6 @@ def model_card(bundle: Bundle, versions: list[str]) -> dict[str, Any]:
     return {
         "version": bundle.version,
         "versions": versions,
-        "precision": manifest.precision,
         "takes": manifest.input.describe(),
         "input": manifest.input.model_dump(),
         "labels": manifest.labels,

@@ -30,7 +30,8 @@ def _packed_columns(table: Table) -> tuple[list[int], list[int]]:
         return [], []
     images = [column for column, cells in enumerate(head.T) if any(map(_is_image, cells))]
     counts = [sum(isinstance(cell, list) for cell in cells) for cells in head.T]
-    return images, [column for column, count in enumerate(counts) if 2 * count > max(*counts, len(head) / 3)]
+    most = max(*counts, len(head) / 3)
+    return images, [column for column, count in enumerate(counts) if 2 * count > most]
 
 
 def packed_records(
