@@ -24,8 +24,8 @@ def load(
 ) -> Predictor:
     """Open `NAME` or `NAME:VERSION` from a store."""
     # Imported here so that commands which run no model start quickly.
-    from convserve.bundle.store import Store
     from convserve.predictor import Predictor
+    from convserve.store.versions import Store
 
     return Predictor(Store(store).find(name), device=device, format=format)
 

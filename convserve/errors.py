@@ -1,6 +1,7 @@
 """Errors that a user can mend. Each class owns its HTTP status and its TorchServe type name."""
 
 import json
+import reprlib
 
 
 def json_line(value: object) -> bytes:
@@ -95,3 +96,16 @@ def missing_extra(purpose: str, extra: str) -> ConvserveError:
         f"{purpose} needs the '{extra}' extra. Install convserve again with it: "
         f"in a checkout, pip install '.[{extra}]'."
     )
+
+
+def shorten(value: object) -> str:
+    """A user's value as it is quoted in a message."""
+    text = (
+        reprlib.repr(value) if isinstance(value, list | dict) else repr(value[:60] if isinstance(value, str) else value)
+    )
+    return text if len(text) <= 40 else text[:37] + "..."
+
+
+def some(columns: list[str]) -> str:
+    shown = list(map(shorten, columns[:6] + columns[6:][-2:]))
+    return ", ".join(shown if len(columns) <= 8 else [*shown[:6], "...", *shown[6:]])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from convserve.errors import LimitError
-from convserve.inputs.raw import Array, Sample
+from convserve.items import Array, Sample
 from convserve.limits import MAX_BATCH, Limits
 
 PATCHES_ACROSS = {2: 16, 3: 7}  # by a sample's number of axes; patches overlap by half

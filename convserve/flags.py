@@ -6,8 +6,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from convserve.bundle.contract import Rows
 from convserve.engines import Device, Format
+from convserve.store.contract import Rows
 
 DEFAULT_STORE = Path("model_store")
 

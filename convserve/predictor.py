@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.bundle.manifest import Bundle
 from convserve.cpus import cpu_budget
 from convserve.engines import Format, open_engine, within_limit
 from convserve.errors import BundleError, InputError
@@ -17,9 +16,11 @@ from convserve.inputs.chunks import Row, fit_chunks
 from convserve.inputs.fitting import fit_request, samples_in
 from convserve.inputs.payloads import Unpacker
 from convserve.inputs.python_values import unpack_python
-from convserve.inputs.raw import ColumnFlags, Fitted, Reading, Sample, Unpacked
+from convserve.inputs.raw import ColumnFlags, Fitted, Reading, Unpacked
 from convserve.inputs.readers import read
+from convserve.items import Sample
 from convserve.limits import MAX_BATCH, Limits
+from convserve.store.manifest import Bundle
 
 TOP_K = 5
 PROBE_TOLERANCE = {"float32": 1e-3, "int8": 2e-2}  # another CPU may round an int8 value the other way

@@ -9,12 +9,12 @@ from importlib import metadata
 from pathlib import Path
 
 import convserve
-from convserve.bundle.manifest import CPU_ONNX, MANIFEST, ONNX, TORCHSCRIPT, Bundle
 from convserve.engines import Device, Format
 from convserve.errors import InputError
 from convserve.limits import MAX_BATCH
+from convserve.store.manifest import CPU_ONNX, MANIFEST, ONNX, TORCHSCRIPT, Bundle
 
-RUNTIME_PACKAGES = ("bundle", "engines", "inputs")
+RUNTIME_PACKAGES = ("store", "engines", "inputs")
 HANDLER_MODULES = ("__init__", "base", "envelope", "image", "vector")
 HANDLERS = {"image": "convserve.handlers.image", "signal": "convserve.handlers.vector"}
 CUSTOM_HANDLER = "custom_handler.py"

@@ -10,14 +10,15 @@ import orjson
 from numpy.typing import NDArray
 
 from convserve.auth import API_KEY, check_bearer, key_from
-from convserve.bundle.manifest import Bundle
 from convserve.errors import ConvserveError
 from convserve.explanation import check_count
 from convserve.inputs.alike import fit_alike
 from convserve.inputs.fitting import samples_in
-from convserve.inputs.raw import Fitted, Sample
+from convserve.inputs.raw import Fitted
+from convserve.items import Sample
 from convserve.limits import Limits
 from convserve.predictor import Predictor
+from convserve.store.manifest import Bundle
 
 from .envelope import http_headers, payload_of
 

@@ -6,9 +6,9 @@ from urllib.parse import quote
 
 from cyclopts import Parameter
 
-from convserve.bundle.store import Store
 from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag
 from convserve.server.settings import POSITIVE, CommonSettings
+from convserve.store.versions import Store
 
 from .archiving import requirements, write_archive
 from .launcher import launch

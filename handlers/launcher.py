@@ -14,14 +14,14 @@ import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from convserve.bundle.manifest import Bundle
-from convserve.bundle.store import Store
 from convserve.cpus import cpu_budget
 from convserve.engines import Device, Format
 from convserve.errors import BundleError, ConvserveError, VersionNotFoundError, missing_extra
 from convserve.limits import Limits
 from convserve.predictor import Predictor
 from convserve.server.settings import CommonSettings
+from convserve.store.manifest import Bundle
+from convserve.store.versions import Store
 
 from .archiving import write_archive
 

@@ -19,12 +19,12 @@ import pytest
 from PIL import Image
 
 from convserve import samples
-from convserve.bundle.contract import ImageContract, SignalContract
-from convserve.bundle.store import Store
 from convserve.inputs.fitting import fit_request
 from convserve.inputs.payloads import Unpacker
 from convserve.inputs.raw import Reading
 from convserve.limits import Limits
+from convserve.store.contract import ImageContract, SignalContract
+from convserve.store.versions import Store
 
 SAMPLES = Path(samples.__file__).parent
 SEVEN = SAMPLES / "seven.png"

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from torch.nn import functional
 
 from convserve.inputs.handwriting import normalise_handwriting
-from convserve.inputs.raw import Array
+from convserve.items import Array
 
 from .options import Options
 

@@ -10,10 +10,10 @@ import torch
 from pydantic import Field, JsonValue
 from torch import nn
 
-from convserve.bundle.contract import Contract, Stored
-from convserve.bundle.manifest import checksum, read_stored
-from convserve.bundle.store import write_durably
 from convserve.errors import BundleError
+from convserve.store.contract import Contract, Stored
+from convserve.store.manifest import checksum, read_stored
+from convserve.store.versions import write_durably
 
 from .layers import Layer
 from .networks import build

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from convserve.bundle.contract import ImageFit
 from convserve.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
+from convserve.store.contract import ImageFit
 
 from .options import ActivationName, Options, PoolName
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 from rich.console import Console
 
-from convserve.bundle.contract import ImageContract, SignalContract
-from convserve.errors import InputError
-from convserve.evaluation import NO_LABEL
+from convserve.errors import InputError, shorten, some
 from convserve.inputs.chunks import Row, fit_chunks
 from convserve.inputs.fitting import ShortStretchError
-from convserve.inputs.raw import Array, Reading, shorten
+from convserve.inputs.raw import Reading
 from convserve.inputs.readers import read
-from convserve.inputs.tables.roles import some
+from convserve.items import Array
 from convserve.limits import Limits
+from convserve.reports.evaluation import NO_LABEL
+from convserve.store.contract import ImageContract, SignalContract
 
 from .options import Options
 from .survey import infer_contract

@@ -6,7 +6,7 @@ import io
 import numpy as np
 import orjson
 
-from convserve.pictures import as_image
+from convserve.reports.pictures import as_image
 
 from .dataset import Dataset
 

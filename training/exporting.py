@@ -11,7 +11,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from convserve.bundle.manifest import (
+from convserve.engines import Engine
+from convserve.engines.onnx import OnnxEngine
+from convserve.engines.torchscript import TorchScriptEngine
+from convserve.errors import ConvserveError
+from convserve.items import Array
+from convserve.predictor import softmax
+from convserve.store.manifest import (
     CPU_ONNX,
     EXAMPLES,
     FINGERPRINTS,
@@ -22,13 +28,7 @@ from convserve.bundle.manifest import (
     Probe,
     checksum,
 )
-from convserve.bundle.store import Publication, Store, check_name
-from convserve.engines import Engine
-from convserve.engines.onnx import OnnxEngine
-from convserve.engines.torchscript import TorchScriptEngine
-from convserve.errors import ConvserveError
-from convserve.inputs.raw import Array
-from convserve.predictor import softmax
+from convserve.store.versions import Publication, Store, check_name
 
 from . import checkpoint as checkpoints
 from . import rewriting, torchscript

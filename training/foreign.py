@@ -15,8 +15,8 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from convserve.bundle.manifest import MANIFEST
 from convserve.errors import InputError
+from convserve.store.manifest import MANIFEST
 
 from . import torchscript
 from .checkpoint import Tensors

@@ -9,14 +9,14 @@ import onnx
 import torch
 from torch import nn
 
-from convserve.bundle.contract import ImageContract, ImageFit, SignalContract
-from convserve.bundle.manifest import ONNX, TORCHSCRIPT
-from convserve.bundle.store import Publication, Store, check_name
 from convserve.engines import InSmallBatches
 from convserve.engines.onnx import OnnxEngine
 from convserve.engines.torchscript import TorchScriptEngine
 from convserve.errors import ConvserveError, InputError
-from convserve.inputs.raw import Array
+from convserve.items import Array
+from convserve.store.contract import ImageContract, ImageFit, SignalContract
+from convserve.store.manifest import ONNX, TORCHSCRIPT
+from convserve.store.versions import Publication, Store, check_name
 
 from . import onnx_graphs, torchscript
 from .checkpoint import Checkpoint

@@ -13,16 +13,17 @@ from PIL import Image, ImageDraw, ImageFont
 from pydantic import TypeAdapter
 from torch import nn
 
-from convserve.bundle.manifest import ONNX, WEIGHTS, Bundle
-from convserve.bundle.store import Store
 from convserve.engines.onnx import OnnxEngine
 from convserve.errors import InputError
 from convserve.inputs.chunks import fit_chunks
 from convserve.inputs.images import decode, upright_and_opaque
-from convserve.inputs.raw import Array, ImageFile, Raw, Sample, Series
+from convserve.inputs.raw import ImageFile, Raw, Series
 from convserve.inputs.readers import read
-from convserve.pictures import feature_maps, picture
+from convserve.items import Array, Sample
 from convserve.predictor import Predictor
+from convserve.reports.pictures import feature_maps, picture
+from convserve.store.manifest import ONNX, WEIGHTS, Bundle
+from convserve.store.versions import Store
 
 from .layers import Activation, Layer, describe
 from .networks import build

@@ -7,10 +7,10 @@ from pathlib import Path
 import onnx
 from onnxruntime import quantization
 
-from convserve.bundle.manifest import CPU_ONNX, ONNX, Bundle
 from convserve.errors import ConvserveError, InputError
-from convserve.inputs.raw import Array
+from convserve.items import Array
 from convserve.limits import MAX_BATCH
+from convserve.store.manifest import CPU_ONNX, ONNX, Bundle
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
 NARROW = 8  # a convolution with fewer input channels is slower in int8

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import nn
 
-from convserve.bundle.contract import Stored
+from convserve.store.contract import Stored
 
 from .modules import Differences, GlobalAverage, Parallel
 from .options import ActivationName, PoolName

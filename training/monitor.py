@@ -10,7 +10,7 @@ from rich.progress import Progress
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from convserve.pictures import feature_maps, picture
+from convserve.reports.pictures import feature_maps, picture
 
 from .layers import Activation, Layer
 from .loop import Trainer, logits_of

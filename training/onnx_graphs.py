@@ -7,7 +7,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from convserve.errors import InputError
-from convserve.inputs.raw import Array
+from convserve.items import Array
 
 SMALLEST_PROBABILITY = 1e-30
 

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 from cyclopts import Parameter
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from convserve.bundle.contract import ImageFit, LengthFit, Rows
 from convserve.errors import InputError
 from convserve.inputs.raw import ColumnFlags
+from convserve.store.contract import ImageFit, LengthFit, Rows
 
 Architecture = Literal["cnn2d", "lenet", "cnn1d", "textbook", "linear"]
 ActivationName = Literal[

@@ -8,18 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from convserve.bundle.contract import Rows
-from convserve.bundle.manifest import CPU_ONNX, EXAMPLES, FINGERPRINTS, ONNX, Bundle
-from convserve.bundle.store import Publication, Store
 from convserve.engines import Engine, InSmallBatches, within_limit
 from convserve.engines.onnx import OnnxEngine
 from convserve.errors import ConvserveError, InputError
-from convserve.evaluation import NO_LABEL, fingerprint
 from convserve.inputs.chunks import fit_chunks
-from convserve.inputs.raw import Array, ColumnFlags, Listed, Sample
+from convserve.inputs.raw import ColumnFlags, Listed
 from convserve.inputs.readers import read
+from convserve.items import Array, Sample
 from convserve.limits import MAX_BATCH
 from convserve.predictor import PROBE_TOLERANCE, Predictor
+from convserve.reports.evaluation import NO_LABEL, fingerprint
+from convserve.store.contract import Rows
+from convserve.store.manifest import CPU_ONNX, EXAMPLES, FINGERPRINTS, ONNX, Bundle
+from convserve.store.versions import Publication, Store
 
 from .exporting import manifest_of
 from .int8 import int8_graphs

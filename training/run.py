@@ -12,15 +12,15 @@ import torch
 from rich.console import Console
 from torch import nn
 
-from convserve.bundle.manifest import EXAMPLES
-from convserve.bundle.store import Publication, Store, check_name
 from convserve.engines import Device, resolve_device
 from convserve.engines.torchscript import torch_device
 from convserve.errors import InputError
-from convserve.evaluation import Evaluation, evaluate, fingerprint
-from convserve.inputs.raw import Array
+from convserve.items import Array
 from convserve.predictor import Predictor
-from convserve.report import write_report
+from convserve.reports.evaluation import Evaluation, evaluate, fingerprint
+from convserve.reports.page import write_report
+from convserve.store.manifest import EXAMPLES
+from convserve.store.versions import Publication, Store, check_name
 
 from . import checkpoint as checkpoints
 from .augment import add_lead_ins

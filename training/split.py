@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convserve.bundle.contract import SignalContract
 from convserve.errors import InputError
-from convserve.evaluation import fingerprint
-from convserve.inputs.raw import Array
 from convserve.inputs.tables.roles import GROUPED
+from convserve.items import Array
+from convserve.reports.evaluation import fingerprint
+from convserve.store.contract import SignalContract
 
 from .dataset import Dataset
 

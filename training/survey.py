@@ -9,11 +9,12 @@ from typing import Literal
 import numpy as np
 from PIL import Image
 
-from convserve.bundle.contract import Columns, ImageContract, SignalContract, VariableLength, Windows
 from convserve.errors import InputError
 from convserve.inputs.images import decode, unit_pixels, upright_and_opaque
-from convserve.inputs.raw import Array, ImageFile, Raw, Record, Series
+from convserve.inputs.raw import ImageFile, Raw, Record, Series
 from convserve.inputs.signals import time_step
+from convserve.items import Array
+from convserve.store.contract import Columns, ImageContract, SignalContract, VariableLength, Windows
 
 from .options import Options
 

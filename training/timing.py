@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from convserve.engines.onnx import OnnxEngine
-from convserve.inputs.raw import Array
+from convserve.items import Array
 from convserve.limits import MAX_BATCH
 
 ROUNDS = 15

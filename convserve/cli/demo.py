@@ -9,9 +9,9 @@ from cyclopts import Parameter
 
 from convserve import samples
 from convserve.auth import API_KEY, key_from
-from convserve.bundle.store import Store
 from convserve.server import supervisor
 from convserve.server.settings import Settings
+from convserve.store.versions import Store
 
 SAMPLES = Path(samples.__file__).parent
 DATA = {"digits": SAMPLES, "motion": SAMPLES / "BasicMotions_TRAIN.ts"}

@@ -7,11 +7,12 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from convserve import evaluation, load
-from convserve.errors import InputError
+from convserve import load
+from convserve.errors import InputError, shorten
 from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag, TableFlags
-from convserve.inputs.raw import ColumnFlags, shorten
-from convserve.report import write_report
+from convserve.inputs.raw import ColumnFlags
+from convserve.reports import evaluation
+from convserve.reports.page import write_report
 
 
 def column_flags(table: TableFlags | None) -> ColumnFlags:

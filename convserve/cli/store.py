@@ -1,10 +1,10 @@
 import sys
 from pathlib import Path
 
-from convserve.bundle.manifest import Bundle
-from convserve.bundle.store import Default, Store
 from convserve.errors import BundleError, InputError
 from convserve.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
+from convserve.store.manifest import Bundle
+from convserve.store.versions import Default, Store
 
 
 def models(*, store: StoreFlag = DEFAULT_STORE) -> None:
@@ -65,8 +65,8 @@ def promote(
     bundle = shelf.find(name)
     if if_better and shelf.default(bundle.name).version not in (None, bundle.version):
         from convserve.cli.predict import column_flags, located
-        from convserve.evaluation import evaluate
         from convserve.predictor import Predictor
+        from convserve.reports.evaluation import evaluate
 
         results = []
         for rival in (shelf.open(bundle.name), bundle):

@@ -7,8 +7,8 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.bundle.manifest import CPU_ONNX, ONNX, TORCHSCRIPT, Bundle
 from convserve.errors import ConvserveError, missing_extra
+from convserve.store.manifest import CPU_ONNX, ONNX, TORCHSCRIPT, Bundle
 
 Device = Literal["auto", "cpu", "cuda"]
 Format = Literal["auto", "onnx", "torchscript"]

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from convserve.bundle.contract import ImageContract, SignalContract
 from convserve.inputs.images import unit_pixels
 from convserve.inputs.plain_png import decode_together
-from convserve.inputs.raw import Array, ImageFile, Sample, Series
+from convserve.inputs.raw import ImageFile, Series
 from convserve.inputs.signals import is_sound
+from convserve.items import Array, Sample
+from convserve.store.contract import ImageContract, SignalContract
 
 LARGEST_IMAGE = 128 * 128  # above this, a call's fixed cost no longer matters
 

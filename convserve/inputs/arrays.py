@@ -7,9 +7,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from convserve.bundle.contract import ImageContract, SignalContract
-from convserve.errors import InputError
-from convserve.inputs.raw import Array, shorten
+from convserve.errors import InputError, shorten
+from convserve.items import Array
+from convserve.store.contract import ImageContract, SignalContract
 
 JSON_NUMBERS = {int, float}
 

@@ -6,12 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import NamedTuple
 
-from convserve.bundle.contract import ImageContract, SignalContract
 from convserve.cpus import cpu_budget
 from convserve.errors import InputError
 from convserve.inputs.fitting import fit, working_bytes
-from convserve.inputs.raw import Raw, Record, Sample
+from convserve.inputs.raw import Raw, Record
+from convserve.items import Sample
 from convserve.limits import MIB, MemoryBudget
+from convserve.store.contract import ImageContract, SignalContract
 
 CHUNK_RECORDS = 256
 WORTH_A_THREAD = MIB  # below this, handing the GIL back and forth costs more than decoding

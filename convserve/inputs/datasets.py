@@ -12,9 +12,10 @@ from typing import Any, Literal
 import numpy as np
 
 from convserve.errors import InputError
-from convserve.inputs.raw import Array, Reading, Record, Series
+from convserve.inputs.raw import Reading, Record, Series
 from convserve.inputs.stored_arrays import StoredArray
 from convserve.inputs.tables.cells import numbers, text
+from convserve.items import Array
 
 Split = Literal["train", "test"]
 IDX_IMAGES = re.compile(r"(?i)(.*)images([-.])idx3-ubyte(\.gz)?")

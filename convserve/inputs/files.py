@@ -20,13 +20,14 @@ from convserve.inputs.formats import IMAGES, ONE_LIST, REFUSED, sniff
 from convserve.inputs.images import image_file
 from convserve.inputs.json_text import json_lines, parse_json
 from convserve.inputs.payloads import Unpacker
-from convserve.inputs.raw import Array, Reading, Record, Stack, Unpacked
+from convserve.inputs.raw import Reading, Record, Stack, Unpacked
 from convserve.inputs.stored_arrays import StoredArray
 from convserve.inputs.tables.binary import read_parquet, read_xlsx
 from convserve.inputs.tables.delimited import read_delimited, text_lines
 from convserve.inputs.tables.objects import table_of_object, table_of_rows
 from convserve.inputs.tables.records import table_records
 from convserve.inputs.tables.table import Block, Table
+from convserve.items import Array
 
 JSON_LINES = re.compile(r"\.(jsonl|ndjson)(\.gz|\.bz2|\.xz)?$", re.I)
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")

@@ -5,13 +5,14 @@ import math
 import numpy as np
 from PIL import Image
 
-from convserve.bundle.contract import ImageContract, SignalContract
 from convserve.errors import InputError
 from convserve.inputs.alike import fit_alike
 from convserve.inputs.arrays import arrange, check_numeric, wrong_shape
 from convserve.inputs.images import decode, fit_image, unit_pixels
-from convserve.inputs.raw import Array, Fitted, ImageFile, Raw, Sample, Series, Unpacked
+from convserve.inputs.raw import Fitted, ImageFile, Raw, Series, Unpacked
 from convserve.inputs.signals import fit_signal, fit_windows, window_count
+from convserve.items import Array, Sample
+from convserve.store.contract import ImageContract, SignalContract
 
 BYTES_PER_PIXEL = 10  # a decoded image and its working copies
 

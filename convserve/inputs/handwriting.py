@@ -6,7 +6,7 @@ from PIL import Image
 
 from convserve.errors import InputError
 from convserve.inputs.morphology import closing, dilate, pieces, thicken
-from convserve.inputs.raw import Array, Sample
+from convserve.items import Array, Sample
 
 WORKING_SIDE = 400  # a pen line in a phone photo still shows at this size
 BOX = 20 / 28  # the share of the image that MNIST gives to the character

@@ -17,13 +17,14 @@ from PIL import (
     WebPImagePlugin,
 )
 
-from convserve.bundle.contract import ImageContract
 from convserve.errors import InputError
 from convserve.inputs.formats import IMAGES, REFUSED, sniff
 from convserve.inputs.handwriting import normalise_handwriting
 from convserve.inputs.plain_png import decode_plain, plain_form
-from convserve.inputs.raw import Array, ImageFile, Sample
+from convserve.inputs.raw import ImageFile
+from convserve.items import Array, Sample
 from convserve.limits import Limits
+from convserve.store.contract import ImageContract
 
 # Calling these directly, not Image.open, leaves no other decoder in reach and lets our pixel limit
 # stand in for Pillow's.

@@ -12,7 +12,7 @@ import simdjson
 from convserve.errors import InputError
 from convserve.inputs.arrays import from_lists
 from convserve.inputs.json_text import count_containers, parse_json
-from convserve.inputs.raw import Array
+from convserve.items import Array
 from convserve.limits import Limits
 
 SLICE = 128 * 1024

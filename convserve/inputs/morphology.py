@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from convserve.inputs.raw import Array
+from convserve.items import Array
 
 
 def dilate(image: Array, reach: int, axis: int) -> Array:

@@ -8,21 +8,22 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from convserve.bundle.contract import ImageContract, SignalContract
-from convserve.errors import InputError
+from convserve.errors import InputError, shorten
 from convserve.inputs import forms
 from convserve.inputs.arrays import RaggedError, from_lists, from_npy, from_tensor, one_sample
 from convserve.inputs.fitting import count_samples
 from convserve.inputs.formats import IMAGES, REFUSED, sniff
 from convserve.inputs.images import check_image
 from convserve.inputs.json_arrays import parse_request_json
-from convserve.inputs.raw import Array, Reading, Series, Unpacked, shorten
+from convserve.inputs.raw import Reading, Series, Unpacked
 from convserve.inputs.tables.cells import is_number
 from convserve.inputs.tables.delimited import read_delimited, text_lines
 from convserve.inputs.tables.names import key
 from convserve.inputs.tables.objects import table_of_object, table_of_rows
 from convserve.inputs.tables.records import table_records
 from convserve.inputs.tables.table import NoRowsError, Table
+from convserve.items import Array
+from convserve.store.contract import ImageContract, SignalContract
 
 BATCH_KEYS = ("instances", "inputs", "images")
 WRAPPER_KEYS = (*BATCH_KEYS, *forms.FIELDS, "b64")

@@ -9,7 +9,8 @@ import zlib
 import numpy as np
 from PIL import Image
 
-from convserve.inputs.raw import Array, ImageFile
+from convserve.inputs.raw import ImageFile
+from convserve.items import Array
 
 START = struct.Struct(">12x4sII5sII4s")  # IHDR, then the length and type of the next chunk
 MODES = {b"\x08\x00\x00\x00\x00": "L", b"\x08\x02\x00\x00\x00": "RGB"}

@@ -1,21 +1,15 @@
 """The shapes that input takes on its way to a tensor."""
 
-import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
-from convserve.bundle.contract import Columns, ImageContract, Rows, SignalContract
 from convserve.errors import InputError
+from convserve.items import Array, Sample
 from convserve.limits import Limits
-
-Array: TypeAlias = NDArray[Any]
-Sample: TypeAlias = NDArray[np.float32]
-"""One input of exactly the model's shape."""
+from convserve.store.contract import Columns, ImageContract, Rows, SignalContract
 
 
 def _array_position(channel: int, step: int) -> str:
@@ -144,11 +138,3 @@ class Reading:
         if self.contract:
             self.columns = self.contract.columns
             self.windowed = isinstance(self.contract, SignalContract) and self.contract.windows is not None
-
-
-def shorten(value: object) -> str:
-    """A user's value as it is quoted in a message."""
-    text = (
-        reprlib.repr(value) if isinstance(value, list | dict) else repr(value[:60] if isinstance(value, str) else value)
-    )
-    return text if len(text) <= 40 else text[:37] + "..."

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from convserve.bundle.contract import SignalContract
 from convserve.errors import InputError
-from convserve.inputs.raw import Array, Sample, Series
+from convserve.inputs.raw import Series
+from convserve.items import Array, Sample
+from convserve.store.contract import SignalContract
 
 LARGEST = 1e15  # leaves float32 room for normalising and for the network's sums
 GAP = 3.0  # a pause of more than this many usual steps is a gap; real loggers jitter by less

@@ -9,7 +9,7 @@ import numpy as np
 
 from convserve.errors import InputError
 from convserve.inputs.arrays import npy_header
-from convserve.inputs.raw import Array
+from convserve.items import Array
 
 SLICE_VALUES = 200_000
 READ_BYTES = 1 << 24

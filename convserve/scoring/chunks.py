@@ -9,7 +9,6 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from convserve.bundle.contract import ImageContract, SignalContract
 from convserve.errors import InputError
 from convserve.inputs.files import IMAGE_SUFFIXES
 from convserve.inputs.fitting import fit
@@ -17,6 +16,7 @@ from convserve.inputs.raw import ImageFile, Reading, Ready, Record, Series, Stac
 from convserve.limits import MIB, Limits
 from convserve.scoring import archives
 from convserve.scoring.sources import File, Source
+from convserve.store.contract import ImageContract, SignalContract
 
 CHUNK_RECORDS = 256
 CHUNK_BYTES = MIB

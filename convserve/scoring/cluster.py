@@ -10,10 +10,10 @@ import pyarrow
 import ray
 import ray.data
 
-from convserve.bundle.manifest import TORCHSCRIPT
 from convserve.errors import ConvserveError
 from convserve.scoring.chunks import Chunker
 from convserve.scoring.scorer import Scored, Scorer
+from convserve.store.manifest import TORCHSCRIPT
 
 BUFFERED_BYTES = 256 << 20  # how far reading may run ahead
 ACTORS_PER_GPU = 4  # each also decodes, which one core cannot do as fast as a GPU scores

@@ -9,9 +9,6 @@ from importlib import metadata
 from pathlib import Path
 from time import monotonic
 
-from convserve.bundle.contract import Rows as RowMeaning
-from convserve.bundle.manifest import Bundle, checksum
-from convserve.bundle.store import Store
 from convserve.cpus import cpu_budget
 from convserve.engines import Device, Format, choose_engine
 from convserve.errors import ConvserveError, InputError
@@ -26,6 +23,9 @@ from convserve.scoring.ray_session import ray_session
 from convserve.scoring.rows import Rows, kind_of
 from convserve.scoring.scorer import Scored, Scorer
 from convserve.scoring.sources import Source
+from convserve.store.contract import Rows as RowMeaning
+from convserve.store.manifest import Bundle, checksum
+from convserve.store.versions import Store
 
 
 @dataclass(frozen=True)

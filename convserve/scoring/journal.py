@@ -12,11 +12,11 @@ from typing import BinaryIO
 
 from pydantic import BaseModel
 
-from convserve.bundle.store import write_durably
 from convserve.errors import ConvserveError
 from convserve.scoring import uris
 from convserve.scoring.rows import Rows
 from convserve.scoring.scorer import Scored
+from convserve.store.versions import write_durably
 
 SAVE_SECONDS = 1.0
 

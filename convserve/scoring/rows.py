@@ -12,10 +12,11 @@ from typing import Any, Literal
 import numpy as np
 import orjson
 
-from convserve.bundle.manifest import Bundle
 from convserve.errors import InputError, missing_extra
-from convserve.inputs.raw import Array, Window
+from convserve.inputs.raw import Window
+from convserve.items import Array
 from convserve.predictor import best_first
+from convserve.store.manifest import Bundle
 
 Kind = Literal["csv", "jsonl", "parquet"]
 KINDS: dict[str, Kind] = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}

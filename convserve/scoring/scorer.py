@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convserve.bundle.manifest import Bundle
 from convserve.engines import Format
 from convserve.errors import InputError
 from convserve.inputs.alike import fit_alike, fit_stack
-from convserve.inputs.raw import Ready, Record, Sample, Stack
+from convserve.inputs.raw import Ready, Record, Stack
+from convserve.items import Sample
 from convserve.predictor import Predictor
 from convserve.scoring.chunks import Chunk, fitted_records
 from convserve.scoring.rows import Line, Rows
+from convserve.store.manifest import Bundle
 
 
 class Prepared(NamedTuple):

@@ -15,8 +15,8 @@ from convserve.errors import (
     RouteNotFoundError,
     UnavailableError,
     json_line,
+    shorten,
 )
-from convserve.inputs.raw import shorten
 from convserve.server import logs
 from convserve.server.messages import Reply, Request, Send
 from convserve.server.metrics import Metrics, ModelMetrics

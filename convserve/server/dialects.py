@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import orjson
 
-from convserve.errors import InputError
+from convserve.errors import InputError, shorten
 from convserve.explanation import check_count
 from convserve.inputs.arrays import from_tensor
 from convserve.inputs.fitting import count_samples, errors_in
 from convserve.inputs.json_arrays import parse_request_json
-from convserve.inputs.raw import Array, Fitted, Unpacked, shorten
+from convserve.inputs.raw import Fitted, Unpacked
+from convserve.items import Array
 from convserve.predictor import Predictor, Ranking, best_first
 from convserve.server.messages import Reply, Request
 from convserve.server.models import Model

@@ -8,7 +8,6 @@ import re
 from dataclasses import replace
 
 from convserve.auth import MANAGEMENT_KEY, check_bearer, key_from
-from convserve.bundle.manifest import Bundle
 from convserve.errors import (
     BundleError,
     ConflictError,
@@ -18,9 +17,9 @@ from convserve.errors import (
     InvalidModelError,
     MethodNotAllowedError,
     ModelNotFoundError,
+    shorten,
 )
 from convserve.inputs.json_text import parse_json
-from convserve.inputs.raw import shorten
 from convserve.limits import MAX_BATCH
 from convserve.server.api import Path, not_found, query_of, require_method
 from convserve.server.messages import Reply, Request
@@ -28,6 +27,7 @@ from convserve.server.metrics import Metrics
 from convserve.server.pool import Order, Pool
 from convserve.server.settings import Settings
 from convserve.server.supervisor_api import SupervisorApi
+from convserve.store.manifest import Bundle
 
 PAGE = 100
 MOST_WORKERS = 64

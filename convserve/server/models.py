@@ -3,12 +3,12 @@
 import threading
 from contextlib import suppress
 
-from convserve.bundle.manifest import Bundle
 from convserve.errors import BundleError, ConvserveError
 from convserve.predictor import Predictor
 from convserve.server.logs import log
 from convserve.server.registry import Registry
 from convserve.server.settings import Settings
+from convserve.store.manifest import Bundle
 
 OTHER_VERSIONS = 8  # how many versions that are no default stay loaded
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from convserve.bundle.manifest import Bundle
+from convserve.store.manifest import Bundle
 
 Json = dict[str, Any]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import orjson
 
-from convserve.bundle.manifest import EXAMPLES, Bundle
 from convserve.server.messages import Reply
+from convserve.store.manifest import EXAMPLES, Bundle
 
 FOLDER = resources.files(__package__) / "static"
 TYPES = {"html": b"text/html; charset=utf-8", "js": b"text/javascript", "css": b"text/css", "svg": b"image/svg+xml"}

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from convserve.bundle.manifest import Bundle
-from convserve.bundle.store import Store
 from convserve.errors import ModelNotFoundError, VersionNotFoundError
+from convserve.store.manifest import Bundle
+from convserve.store.versions import Store
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from typing import NamedTuple, TypeVar
 from convserve.errors import UnavailableError
 from convserve.inputs.alike import fit_alike
 from convserve.inputs.fitting import samples_in, working_bytes
-from convserve.inputs.raw import Fitted, Sample, Unpacked
+from convserve.inputs.raw import Fitted, Unpacked
+from convserve.items import Sample
 from convserve.limits import MAX_BATCH, MIB, MemoryBudget
 from convserve.server.api import Exchange, failure
 from convserve.server.dialects import TorchServe

@@ -6,7 +6,6 @@ import signal
 
 import uvloop
 
-from convserve.bundle.store import Store
 from convserve.cpus import cpu_budget
 from convserve.engines import resolve_device
 from convserve.errors import ConvserveError
@@ -17,6 +16,7 @@ from convserve.server.metrics import Metrics
 from convserve.server.pool import Order, Pool
 from convserve.server.settings import Settings
 from convserve.server.supervisor_api import MetricsApi
+from convserve.store.versions import Store
 
 MOST_WORKERS = 16
 POLL_SECONDS = 1

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from support import COLOUR, GREY, SEVEN, encoded, npy, tensor
 
-from convserve.bundle.contract import ImageContract
 from convserve.errors import InputError, LimitError
 from convserve.inputs.images import check_image, decode
 from convserve.limits import Limits
+from convserve.store.contract import ImageContract
 
 with Image.open(SEVEN) as seven:
     DIGIT = np.array(seven)

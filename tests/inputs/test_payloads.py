@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from support import GREY, SEVEN, SIGNAL, encoded, npy, tensor
 from urllib3 import encode_multipart_formdata
 
-from convserve.bundle.contract import Columns, SignalContract, VariableLength, Windows
 from convserve.errors import InputError, LimitError
 from convserve.inputs.arrays import from_lists
 from convserve.inputs.fitting import samples_in
 from convserve.inputs.json_arrays import parse_request_json
 from convserve.limits import Limits
+from convserve.store.contract import Columns, SignalContract, VariableLength, Windows
 
 NAMED = SignalContract(shape=(3, 8), columns=Columns(rows="steps", features=("x", "y", "z"), time="t"))
 SINGLE = SignalContract(shape=(1, 8))

@@ -14,12 +14,12 @@ from support import WALKING, best, npy, rows_of
 
 import convserve
 from convserve import InputError
-from convserve.bundle.contract import SignalContract
 from convserve.inputs.chunks import fit_chunks
 from convserve.inputs.raw import Reading
 from convserve.inputs.readers import read
 from convserve.inputs.tables import delimited, spool, table
 from convserve.limits import Limits
+from convserve.store.contract import SignalContract
 
 DAMAGE = [
     *(

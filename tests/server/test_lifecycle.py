@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import serialization
 from PIL import Image
 from support import SEVEN, WALKING, encoded, eventually, republish, require, running
 
-from convserve.bundle.store import Store
+from convserve.store.versions import Store
 
 
 def workers(server):

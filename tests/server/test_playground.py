@@ -8,7 +8,7 @@ import requests
 from playwright.sync_api import expect
 from support import SEVEN, WALKING, best, running
 
-from convserve.bundle.store import Store
+from convserve.store.versions import Store
 
 SEVEN_STROKE = [(0.25, 0.25), (0.5, 0.25), (0.72, 0.25), (0.58, 0.5), (0.45, 0.8)]
 SEND_FILE = """([type, name, bytes]) => {

@@ -6,8 +6,8 @@ from support import SAMPLES, SEVEN, best, rows_of
 
 import convserve
 from convserve import ConvserveError
-from convserve.bundle.store import Store
 from convserve.inputs.datasets import read_idx
+from convserve.store.versions import Store
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import convserve
 from convserve.errors import ConvserveError
-from convserve.evaluation import evaluate
+from convserve.reports.evaluation import evaluate
 
 MOTION = SAMPLES / "BasicMotions_TRAIN.ts"
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from convserve.inputs.raw import Array
+from convserve.items import Array
 
 from ..modules import Differences, GlobalAverage, Normalise, Parallel
 from . import winograd

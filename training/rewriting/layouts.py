@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convserve.inputs.raw import Array
+from convserve.items import Array
 
 from . import winograd
 from .graph import Graph

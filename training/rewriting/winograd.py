@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convserve.inputs.raw import Array
+from convserve.items import Array
 
 TILE = 4
 POINTS = np.array([0, 1, -1, 2, -2, 0.5, -0.5])  # these keep float32's error near that of a plain convolution

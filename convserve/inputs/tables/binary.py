@@ -7,10 +7,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from convserve.errors import InputError, missing_extra
-from convserve.inputs.raw import Array, Reading
+from convserve.inputs.raw import Reading
 from convserve.inputs.tables.cells import is_number
 from convserve.inputs.tables.header import table_with_header
 from convserve.inputs.tables.table import BLOCK_CELLS, Block, ParsedBlock, Table
+from convserve.items import Array
 
 PAGE_BUFFER = 64 * 1024  # for each column
 BLOCK_BYTES = 8 << 20

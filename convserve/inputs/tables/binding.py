@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from convserve.bundle.contract import Column, Columns, ImageContract, Rows
 from convserve.errors import InputError
 from convserve.inputs.raw import Reading
 from convserve.inputs.tables.roles import Layout, assign_roles, guess_label, holds_labels, holds_text, listing, varies
 from convserve.inputs.tables.table import Table
+from convserve.store.contract import Column, Columns, ImageContract, Rows
 
 
 def bind_layout(table: Table, reading: Reading, needs_label: bool, source: str) -> Layout:

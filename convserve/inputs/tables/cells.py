@@ -8,7 +8,7 @@ from datetime import UTC, date, datetime, time, timedelta
 
 import numpy as np
 
-from convserve.inputs.raw import Array
+from convserve.items import Array
 
 MISSING = {"", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a"}
 COMMA_DECIMAL = re.compile(r"[-+]?(\d*|\d{1,3}(\.\d{3})+),\d+([eE][-+]?\d+)?")

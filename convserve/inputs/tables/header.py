@@ -8,10 +8,11 @@ from itertools import chain, islice
 import numpy as np
 
 from convserve.errors import InputError
-from convserve.inputs.raw import Array, Reading
+from convserve.inputs.raw import Reading
 from convserve.inputs.tables import names
 from convserve.inputs.tables.cells import is_missing, is_number, number, text
 from convserve.inputs.tables.table import ParsedBlock, Row, Table
+from convserve.items import Array
 
 HEAD_ROWS = 50
 JUDGED_COLUMNS = 64

@@ -4,12 +4,12 @@ import re
 
 import numpy as np
 
-from convserve.bundle.contract import Column, Columns, Rows
-from convserve.errors import InputError
-from convserve.inputs.raw import Reading, shorten
+from convserve.errors import InputError, shorten
+from convserve.inputs.raw import Reading
 from convserve.inputs.tables.cells import is_missing, is_number, numbers, text
 from convserve.inputs.tables.roles import Layout, assign_roles, guess_label, holds_text, listing
 from convserve.inputs.tables.table import Table
+from convserve.store.contract import Column, Columns, Rows
 
 WIDE = 16  # this many columns are more likely the steps of one signal than a sensor's channels
 

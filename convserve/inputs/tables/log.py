@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from convserve.errors import InputError
-from convserve.inputs.raw import Array, Series
+from convserve.inputs.raw import Series
 from convserve.inputs.tables import names
 from convserve.inputs.tables.cells import numbers, text, times
 from convserve.inputs.tables.roles import Layout
 from convserve.inputs.tables.table import Block, Table
+from convserve.items import Array
 
 QUOTED_CELLS = 1000  # how many unreadable cells are kept for messages
 

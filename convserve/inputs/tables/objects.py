@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from convserve.errors import InputError
-from convserve.inputs.raw import shorten
+from convserve.errors import InputError, shorten
 from convserve.inputs.tables.names import key
 from convserve.inputs.tables.table import Row, Table
 

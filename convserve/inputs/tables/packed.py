@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from convserve.errors import InputError
+from convserve.errors import InputError, some
 from convserve.inputs.arrays import from_lists
 from convserve.inputs.formats import IMAGES, sniff
 from convserve.inputs.images import image_file
@@ -12,7 +12,7 @@ from convserve.inputs.raw import Reading, Record
 from convserve.inputs.tables.cells import text
 from convserve.inputs.tables.inference import LayoutError
 from convserve.inputs.tables.objects import table_of_object
-from convserve.inputs.tables.roles import GROUPED, assign_roles, guess_label, some
+from convserve.inputs.tables.roles import GROUPED, assign_roles, guess_label
 from convserve.inputs.tables.table import Table
 
 JUDGED_ROWS = 200

@@ -10,9 +10,9 @@ from itertools import groupby
 import numpy as np
 import simdjson
 
-from convserve.inputs.raw import Array
 from convserve.inputs.tables.header import SUMMARY
 from convserve.inputs.tables.table import ParsedBlock
+from convserve.items import Array
 
 NUMBER = re.compile(r"\s*-?(0|[1-9]\d*)([.,]\d+)?([eE][-+]?\d+)?\s*")
 UNDECODABLE = "\N{REPLACEMENT CHARACTER}"

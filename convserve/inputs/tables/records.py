@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from convserve.bundle.contract import SignalContract
 from convserve.errors import InputError
 from convserve.inputs.raw import Reading, Record, Series, Stack
 from convserve.inputs.signals import gaps, is_sound
@@ -19,6 +18,7 @@ from convserve.inputs.tables.packed import is_packed, packed_records
 from convserve.inputs.tables.roles import GROUPED, Layout
 from convserve.inputs.tables.spool import spooled_records
 from convserve.inputs.tables.table import Block, Table
+from convserve.store.contract import SignalContract
 
 
 def table_records(table: Table, reading: Reading, source: str, label: str | None = None) -> Iterator[Record]:

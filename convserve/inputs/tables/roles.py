@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from convserve.bundle.contract import Column, Columns, Rows
-from convserve.errors import InputError
-from convserve.inputs.raw import Reading, shorten
+from convserve.errors import InputError, shorten, some
+from convserve.inputs.raw import Reading
 from convserve.inputs.tables import names
 from convserve.inputs.tables.cells import is_missing, is_number, number, spelling, text
 from convserve.inputs.tables.table import Block, Table
+from convserve.store.contract import Column, Columns, Rows
 
 GROUPED = "group:"  # marks a group that comes from the --group column
 
@@ -81,11 +81,6 @@ def listing(table: Table) -> str:
     if not table.names:
         return f"The table has no header, so its {table.width} columns go by position, from 0."
     return f"The table has {some(table.names)}."
-
-
-def some(columns: list[str]) -> str:
-    shown = list(map(shorten, columns[:6] + columns[6:][-2:]))
-    return ", ".join(shown if len(columns) <= 8 else [*shown[:6], "...", *shown[6:]])
 
 
 def assign_roles(table: Table, reading: Reading, needs_label: bool) -> Layout:

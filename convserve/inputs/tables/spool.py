@@ -12,16 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convserve.bundle.contract import SignalContract
 from convserve.errors import InputError
 from convserve.inputs.fitting import fit
-from convserve.inputs.raw import Array, Ready, Record, Series, Window
+from convserve.inputs.raw import Ready, Record, Series, Window
 from convserve.inputs.signals import window_count
 from convserve.inputs.tables.cells import spelling
 from convserve.inputs.tables.log import Log, Places
 from convserve.inputs.tables.roles import Layout
 from convserve.inputs.tables.table import Table
+from convserve.items import Array
 from convserve.limits import MIB
+from convserve.store.contract import SignalContract
 
 SEGMENT_BLOCKS = 4
 PIECE_STEPS = 50_000  # enough to tell the usual step in time from a gap

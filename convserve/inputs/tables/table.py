@@ -7,9 +7,9 @@ from itertools import chain
 
 import numpy as np
 
-from convserve.errors import InputError
-from convserve.inputs.raw import Array, shorten
+from convserve.errors import InputError, shorten
 from convserve.inputs.tables.cells import numbers
+from convserve.items import Array
 
 BLOCK_CELLS = 200_000
 MAX_COLUMNS = 1_000_000

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from convserve.inputs.raw import Array
+from convserve.items import Array
 
 LINE_COLOURS = ("#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#4b5563")
 NEGATIVE, POSITIVE = np.array([37, 99, 235]), np.array([220, 38, 38])

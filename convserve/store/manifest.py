@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, JsonValue, PositiveInt, ValidationError
 
-from convserve.bundle.contract import Contract, Stored
 from convserve.errors import BundleError
+from convserve.store.contract import Contract, Stored
 
 MANIFEST = "manifest.json"
 ONNX = "model.onnx"

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convserve.bundle.manifest import FINGERPRINTS
-from convserve.errors import InputError
+from convserve.errors import InputError, shorten, some
 from convserve.inputs.chunks import Row
-from convserve.inputs.raw import ColumnFlags, Sample, shorten
-from convserve.inputs.tables.roles import some
+from convserve.inputs.raw import ColumnFlags
+from convserve.items import Sample
 from convserve.predictor import Predictor
+from convserve.store.manifest import FINGERPRINTS
 
 NO_LABEL = "There is no label. Use a folder per class, or name the label column with --label."
 CONFIDENCE_BINS = 15

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from convserve.evaluation import Evaluation
 from convserve.inputs.chunks import Row
-from convserve.pictures import picture
+from convserve.reports.evaluation import Evaluation
+from convserve.reports.pictures import picture
 
 MATRIX_CLASSES = 40
 STYLE = """

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import convserve
-from convserve.bundle.store import Store
 from convserve.errors import BundleError, InputError, ModelNotFoundError
+from convserve.store.versions import Store
 
 
 @pytest.fixture

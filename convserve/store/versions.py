@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from convserve.bundle.contract import Stored
-from convserve.bundle.manifest import MANIFEST, MODELS, Bundle, Manifest, read_stored
 from convserve.errors import BundleError, InputError, ModelNotFoundError, VersionNotFoundError
+from convserve.store.contract import Stored
+from convserve.store.manifest import MANIFEST, MODELS, Bundle, Manifest, read_stored
 
 # TorchServe's rule for names. It admits no path separator and no leading dot.
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")

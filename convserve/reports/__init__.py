@@ -1,0 +1,1 @@
+"""How well a model does, as figures, pictures and a page."""
