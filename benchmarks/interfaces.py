@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from convserve.training.rewriting.graph import INPUT, Graph
+from convserve.training.exporting.rewriting.graph import INPUT, Graph
 from PIL import Image, ImageOps
 
 import convserve

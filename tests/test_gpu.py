@@ -8,7 +8,8 @@ import onnxruntime
 import pytest
 import requests
 import torch
-from convserve.training import import_model, torchscript, train
+from convserve.training import import_model, train
+from convserve.training.exporting import torchscript
 from support import SAMPLES, SEVEN, WALKING, assert_same, eventually, republish, require, rows_of, running
 
 import convserve

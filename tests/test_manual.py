@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from convserve.training import torchscript
+from convserve.training.exporting import torchscript
 from support import SEVEN, assert_same, encoded, eventually, free_ports, republish, require, rows_of, running, started
 from torch import nn
 

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 from convserve.errors import missing_extra
 
 if TYPE_CHECKING:
-    from .exporting import export
-    from .importing import import_model
+    from .exporting.bundles import export
+    from .exporting.quantizing import quantize
+    from .importing.bundles import import_model
     from .inspection import inspect
-    from .quantizing import quantize
     from .run import train
 
 __all__ = ["export", "import_model", "inspect", "quantize", "train"]
 _MODULES = {
-    "export": ".exporting",
-    "import_model": ".importing",
+    "export": ".exporting.bundles",
+    "import_model": ".importing.bundles",
     "inspect": ".inspection",
-    "quantize": ".quantizing",
+    "quantize": ".exporting.quantizing",
     "train": ".run",
 }
 

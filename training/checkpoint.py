@@ -15,8 +15,8 @@ from convserve.store.contract import Contract, Stored
 from convserve.store.manifest import checksum, read_stored
 from convserve.store.versions import write_durably
 
-from .layers import Layer
-from .networks import build
+from .networks.layers import Layer
+from .networks.presets import build
 
 DESCRIPTION = "checkpoint.json"
 Tensors = dict[str, torch.Tensor]

@@ -25,8 +25,8 @@ from convserve.reports.pictures import feature_maps, picture
 from convserve.store.manifest import ONNX, WEIGHTS, Bundle
 from convserve.store.versions import Store
 
-from .layers import Activation, Layer, describe
-from .networks import build
+from .networks.layers import Activation, Layer, describe
+from .networks.presets import build
 
 COLUMN = 560
 ONNX_ACTIVATIONS = {"Relu", "Clip", "LeakyRelu", "PRelu", "Elu", "Sigmoid", "Tanh", "HardSwish", "Gelu", "Softplus"}

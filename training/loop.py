@@ -15,8 +15,8 @@ from convserve.cpus import cpu_budget
 from convserve.errors import ConvserveError
 from convserve.limits import MIB
 
-from .augment import choose_augmentation
 from .checkpoint import Tensors
+from .data.augment import choose_augmentation
 from .optimisers import OPTIMISERS
 from .options import Options
 

@@ -12,8 +12,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from convserve.reports.pictures import feature_maps, picture
 
-from .layers import Activation, Layer
 from .loop import Trainer, logits_of
+from .networks.layers import Activation, Layer
 
 CURVE_POINTS = 60
 

@@ -23,19 +23,19 @@ from convserve.store.manifest import EXAMPLES
 from convserve.store.versions import Publication, Store, check_name
 
 from . import checkpoint as checkpoints
-from .augment import add_lead_ins
 from .calibration import LEAST_SAMPLES, calibrate
 from .checkpoint import Checkpoint, Progress
-from .dataset import Dataset, check_test_data, gather
-from .examples import examples_of
-from .exporting import export
+from .data.augment import add_lead_ins
+from .data.dataset import Dataset, check_test_data, gather
+from .data.examples import examples_of
+from .data.named import locate
+from .data.split import Split, split
+from .exporting.bundles import export
 from .loop import Trainer, diverged, logits_of, tune_process
-from .modules import Normalise
 from .monitor import log_images, watch
-from .named_data import locate
-from .networks import build, design
+from .networks.modules import Normalise
+from .networks.presets import build, design
 from .options import Options
-from .split import Split, split
 
 SAVE_EVERY_SECONDS = 2
 

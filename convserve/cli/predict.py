@@ -21,7 +21,7 @@ def column_flags(table: TableFlags | None) -> ColumnFlags:
 
 def located(data: Path) -> Path:
     """A public data set's name stands for its download."""
-    return data if data.exists() else Path(importlib.import_module("convserve.training.named_data").locate(data))
+    return data if data.exists() else Path(importlib.import_module("convserve.training.data.named").locate(data))
 
 
 def predict(

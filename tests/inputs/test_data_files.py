@@ -11,7 +11,7 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-from convserve.training.dataset import gather
+from convserve.training.data.dataset import gather
 from convserve.training.options import Options
 from rich.console import Console
 from support import encoded, tensor

@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from convserve.training import export, named_data, run, train
+from convserve.training import export, run, train
 from convserve.training.calibration import calibrate
-from convserve.training.exporting import prove
+from convserve.training.data import named
+from convserve.training.exporting.bundles import prove
 from convserve.training.loop import Trainer
 from support import SAMPLES, free_ports
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -134,7 +135,7 @@ def test_a_bundle_holds_no_path_of_this_machine(store):
 def test_data_by_name(tmp_path, monkeypatch):
     from torchvision.datasets import MNIST
 
-    assert all(url.startswith("https://") for urls in named_data.MIRRORS.values() for url in urls)
+    assert all(url.startswith("https://") for urls in named.MIRRORS.values() for url in urls)
     for split in ("train", "t10k"):
         files = {"images-idx3": struct.pack(">4I", 0x803, 4, 2, 2) + bytes(range(16))}
         files["labels-idx1"] = struct.pack(">2I", 0x801, 4) + bytes([3, 1, 4, 1])
@@ -142,17 +143,17 @@ def test_data_by_name(tmp_path, monkeypatch):
             (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(content))
     port = free_ports(1)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setitem(named_data.MIRRORS, "mnist", [f"http://127.0.0.1:{port}/"])
+    monkeypatch.setitem(named.MIRRORS, "mnist", [f"http://127.0.0.1:{port}/"])
     monkeypatch.setattr(MNIST, "resources", [(name, None) for name, _ in MNIST.resources])
     with pytest.raises(ConvserveError, match=r"Cannot download mnist.*offline"):
-        named_data.locate("mnist")
+        named.locate("mnist")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", port), handler) as mirror:
         threading.Thread(target=mirror.serve_forever).start()
         try:
-            path = named_data.locate("mnist")
+            path = named.locate("mnist")
         finally:
             mirror.shutdown()
-    assert named_data.locate("MNIST") == path
+    assert named.locate("MNIST") == path
     with np.load(path) as arrays:
         assert arrays["y_test"].tolist() == ["3", "1", "4", "1"] and arrays["x_train"].shape == (4, 2, 2)

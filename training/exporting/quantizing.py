@@ -22,9 +22,9 @@ from convserve.store.contract import Rows
 from convserve.store.manifest import CPU_ONNX, EXAMPLES, FINGERPRINTS, ONNX, Bundle
 from convserve.store.versions import Publication, Store
 
-from .exporting import manifest_of
+from ..data.named import locate
+from .bundles import manifest_of
 from .int8 import int8_graphs
-from .named_data import locate
 from .timing import Speed, time_graphs
 
 MOST_ACCURACY_LOST, LEAST_AGREEMENT = 0.002, 0.995

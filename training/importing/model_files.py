@@ -18,8 +18,8 @@ from torch import nn
 from convserve.errors import InputError
 from convserve.store.manifest import MANIFEST
 
-from . import torchscript
-from .checkpoint import Tensors
+from ..checkpoint import Tensors
+from ..exporting import torchscript
 
 LARGEST_ARCHIVE = 2 << 30  # unpacked; also the most that one ONNX file can hold
 # Tutorials save their best accuracy beside the weights.

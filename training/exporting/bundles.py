@@ -30,10 +30,10 @@ from convserve.store.manifest import (
 )
 from convserve.store.versions import Publication, Store, check_name
 
-from . import checkpoint as checkpoints
+from .. import checkpoint as checkpoints
+from ..checkpoint import Checkpoint
+from ..networks.modules import ExportableAdaptivePool
 from . import rewriting, torchscript
-from .checkpoint import Checkpoint
-from .modules import ExportableAdaptivePool
 from .timing import time_graphs
 
 TOLERANCE = 1e-4

@@ -16,7 +16,7 @@ from convserve.inputs.signals import time_step
 from convserve.items import Array
 from convserve.store.contract import Columns, ImageContract, SignalContract, VariableLength, Windows
 
-from .options import Options
+from ..options import Options
 
 SURVEYED_IMAGES = 200
 SURVEYED_PIXELS = 100_000_000

@@ -1,7 +1,8 @@
 import numpy as np
 import onnx
 import pytest
-from convserve.training import int8, quantize, train
+from convserve.training import quantize, train
+from convserve.training.exporting import int8
 from support import SAMPLES, SEVEN, best, rows_of
 
 import convserve

@@ -18,8 +18,8 @@ from convserve.limits import Limits
 from convserve.reports.evaluation import NO_LABEL
 from convserve.store.contract import ImageContract, SignalContract
 
-from .options import Options
-from .survey import infer_contract
+from ..options import Options
+from .contracts import infer_contract
 
 LISTED = 20
 MOST_SKIPPED = 0.25  # of a class

@@ -10,7 +10,7 @@ from torch.nn import functional
 from convserve.inputs.handwriting import normalise_handwriting
 from convserve.items import Array
 
-from .options import Options
+from ..options import Options
 
 LEAD_IN_SHARE = 0.4
 SIGNAL_WARP = 0.07

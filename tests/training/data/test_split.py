@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from convserve.training.dataset import gather
+from convserve.training.data.dataset import gather
+from convserve.training.data.split import split
 from convserve.training.options import Options
-from convserve.training.split import split
 from rich.console import Console
 from support import encoded
 

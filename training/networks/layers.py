@@ -9,8 +9,8 @@ from torch import nn
 
 from convserve.store.contract import Stored
 
+from ..options import ActivationName, PoolName
 from .modules import Differences, GlobalAverage, Parallel
-from .options import ActivationName, PoolName
 
 Shape = tuple[int, ...]
 

@@ -18,13 +18,14 @@ from convserve.store.contract import ImageContract, ImageFit, SignalContract
 from convserve.store.manifest import ONNX, TORCHSCRIPT
 from convserve.store.versions import Publication, Store, check_name
 
-from . import onnx_graphs, torchscript
-from .checkpoint import Checkpoint
-from .exporting import manifest_of, probe_around, prove, publish_network
-from .foreign import Foreign, read_labels, read_model
+from ..checkpoint import Checkpoint
+from ..exporting import torchscript
+from ..exporting.bundles import manifest_of, probe_around, prove, publish_network
+from ..networks.modules import Normalise
+from ..options import ActivationName, PoolName
+from . import onnx_graphs
 from .lenets import lenet
-from .modules import Normalise
-from .options import ActivationName, PoolName
+from .model_files import Foreign, read_labels, read_model
 
 Numbers = str | float | Sequence[float] | None
 STOCK_HANDLER = "image_classifier"

@@ -7,8 +7,8 @@ import onnx
 import pytest
 import torch
 from convserve.training import train
-from convserve.training.layers import ACTIVATIONS, POOLS
-from convserve.training.networks import PRESETS, build, design
+from convserve.training.networks.layers import ACTIVATIONS, POOLS
+from convserve.training.networks.presets import PRESETS, build, design
 from convserve.training.optimisers import OPTIMISERS
 from convserve.training.options import CHOICES, Options
 

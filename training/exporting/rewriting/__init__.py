@@ -11,7 +11,7 @@ from torch import nn
 
 from convserve.items import Array
 
-from ..modules import Differences, GlobalAverage, Normalise, Parallel
+from ...networks.modules import Differences, GlobalAverage, Normalise, Parallel
 from . import winograd
 from .graph import INPUT, Graph
 from .layouts import Filters, Planes, Rows, Sides

@@ -6,10 +6,10 @@ from torch import nn
 
 from convserve.errors import InputError
 
-from .checkpoint import Tensors
-from .layers import Activation, Conv, Dense, Flatten, Layer, Pool
-from .networks import build
-from .options import ActivationName, PoolName
+from ..checkpoint import Tensors
+from ..networks.layers import Activation, Conv, Dense, Flatten, Layer, Pool
+from ..networks.presets import build
+from ..options import ActivationName, PoolName
 
 CLASSIC, LENET_5 = (20, 50, 500), (6, 16, 120, 84)
 

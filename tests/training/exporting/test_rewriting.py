@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from convserve.training import exporting, rewriting
-from convserve.training.networks import build, design
+from convserve.training.exporting import bundles, rewriting
+from convserve.training.networks.presets import build, design
 from convserve.training.options import Options
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -49,7 +49,7 @@ def test_every_rewritten_graph_is_the_eager_network(architecture, options):
     graphs = rewriting.candidates(network, architecture[1])
     assert graphs
     for graph in graphs:
-        exporting.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
+        bundles.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
 
 
 def test_lenet_has_a_winograd_graph_and_other_activations_keep_the_plain_one():
@@ -60,9 +60,9 @@ def test_lenet_has_a_winograd_graph_and_other_activations_keep_the_plain_one():
 def test_a_graph_with_other_answers_is_dropped(monkeypatch):
     network, inputs, logits = network_and_inputs((1, 28, 28), arch="lenet")
     plain = rewriting.rewritten(network, (1, 28, 28), use_winograd=False)
-    monkeypatch.setattr(exporting, "WORTH_A_FILE", np.inf)
-    assert exporting._faster_graph(network, plain, inputs, logits)
-    assert exporting._faster_graph(network, plain, inputs, logits + np.eye(4)[0]) is None
+    monkeypatch.setattr(bundles, "WORTH_A_FILE", np.inf)
+    assert bundles._faster_graph(network, plain, inputs, logits)
+    assert bundles._faster_graph(network, plain, inputs, logits + np.eye(4)[0]) is None
 
 
 @pytest.mark.parametrize("kernel", rewriting.winograd.KERNELS)

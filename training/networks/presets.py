@@ -10,9 +10,9 @@ from torch import nn
 
 from convserve.errors import InputError
 
+from ..options import Architecture, Options, PoolName
 from .layers import Activation, BatchNorm, Conv, Dense, Difference, Flatten, GlobalPool, Layer, Pool, Shape, describe
 from .modules import Normalise
-from .options import Architecture, Options, PoolName
 
 
 @dataclass(frozen=True)

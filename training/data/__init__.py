@@ -1,0 +1,1 @@
+"""The training data: gathered, described by a contract, split and augmented."""
