@@ -9,8 +9,8 @@ from cyclopts import Parameter
 
 from convserve import samples
 from convserve.auth import API_KEY, key_from
-from convserve.server import supervisor
 from convserve.server.settings import Settings
+from convserve.server.workers import supervisor
 from convserve.store.versions import Store
 
 SAMPLES = Path(samples.__file__).parent

@@ -2,8 +2,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from convserve.server import supervisor
 from convserve.server.settings import Settings
+from convserve.server.workers import supervisor
 
 
 def serve(*, settings: Annotated[Settings | None, Parameter(name="*")] = None) -> None:

@@ -1,10 +1,12 @@
-"""The management port: TorchServe's /models routes."""
+"""The supervisor's routes, which concern every worker: TorchServe's /models, and /metrics."""
 
 import asyncio
 import errno
 import mmap
 import pathlib
 import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from convserve.auth import MANAGEMENT_KEY, check_bearer, key_from
@@ -21,61 +23,45 @@ from convserve.errors import (
 )
 from convserve.inputs.json_text import parse_json
 from convserve.limits import MAX_BATCH
-from convserve.server.api import Path, not_found, query_of, require_method
-from convserve.server.messages import Reply, Request
-from convserve.server.metrics import Metrics
-from convserve.server.pool import Order, Pool
+from convserve.server.http.app import Request
+from convserve.server.http.replies import Reply, json_reply
+from convserve.server.http.routes import Route
 from convserve.server.settings import Settings
-from convserve.server.supervisor_api import SupervisorApi
+from convserve.server.telemetry import prometheus
+from convserve.server.telemetry.metrics import Observer
+from convserve.server.workers.orders import Order
+from convserve.server.workers.pool import Pool
 from convserve.store.manifest import Bundle
 
 PAGE = 100
 MOST_WORKERS = 64
 STORE_URL = re.compile(r"([^:/]+?)(?:[:/]([^:/]+)|\.mar)?")
-ACCEPTED = Reply.of_json({"status": "Processing worker updates..."}, 202)
+ACCEPTED = json_reply({"status": "Processing worker updates..."}, 202)
 
 
-class ManagementApi(SupervisorApi):
-    def __init__(self, settings: Settings, metrics: Metrics, pool: Pool) -> None:
-        super().__init__(settings, metrics, pool)
-        self._management_key = key_from(MANAGEMENT_KEY)
+class Manager:
+    def __init__(self, settings: Settings, pool: Pool) -> None:
+        self.settings, self._pool = settings, pool
+        self.observer = Observer(settings.access_log)
+        self.changing = asyncio.Lock()
         self._scales: dict[str, tuple[int, int]] = {}
-        self._changing = asyncio.Lock()
 
-    def authorise(self, target: bytes, headers: dict[bytes, bytes]) -> None:
-        check_bearer(headers.get(b"authorization", b""), self._key, self._management_key)
+    async def metrics(self, request: Request) -> Reply:
+        statuses = await self._pool.statuses()
+        self._pool.counts.update(self.observer.take_counts())
+        text = prometheus.render(self._pool.counts, statuses, request.call.options.get("name[]", []))
+        return Reply(200, text, b"", b"text/plain; version=0.0.4; charset=utf-8")
 
-    async def answer(self, request: Request, path: Path) -> Reply:
-        if path[:1] != ("models",) or len(path) > 4 or (len(path) == 4 and path[3] != "set-default"):
-            raise not_found(path, "This port serves /models.")
-        allowed = {1: (b"GET", b"POST"), 4: (b"PUT",)}.get(len(path), (b"GET", b"PUT", b"DELETE"))
-        require_method(request, *allowed)
-        given = {name: values[-1] for name, values in query_of(request).items()}
-        name, version = (*path[1:3], None, None)[:2]
-        if request.method in (b"GET", b"HEAD"):
-            return await self._describe(name, version) if name else self._list(given)
-        if not self._management_key:
-            raise MethodNotAllowedError(
-                "GET", f"Calls that change anything are off. Set {MANAGEMENT_KEY} to turn them on."
-            )
-        check_bearer(request.headers.get(b"authorization", b""), self._management_key, what="management key")
-        async with self._changing:
-            if name is None:
-                return await self._register(self._json_parameters(request) or given)
-            if len(path) == 4:
-                return await self._set_default(self._pool.registry.open(name, version))
-            if request.method == b"DELETE":
-                return await self._unregister(name, version)
-            return await self._scale(name, version or given.get("model_version"), given)
-
-    def _list(self, given: dict[str, str]) -> Reply:
+    def list_models(self, request: Request) -> Reply:
+        given = _parameters(request)
         names = self._pool.registry.names()
         limit, offset = _integer(given, "limit", PAGE), max(0, _integer(given, "next_page_token", 0))
         end = offset + (limit if 0 < limit <= PAGE else PAGE)
         token = {"nextPageToken": str(end)} if end <= len(names) else {}
-        return Reply.of_json({**token, "models": [{"modelName": name, "modelUrl": name} for name in names[offset:end]]})
+        return json_reply({**token, "models": [{"modelName": name, "modelUrl": name} for name in names[offset:end]]})
 
-    async def _describe(self, name: str, version: str | None) -> Reply:
+    async def describe(self, request: Request) -> Reply:
+        name, version = request.call.name, request.call.version
         registry, statuses = self._pool.registry, await self._pool.statuses()
         serving = next((status.served[name] for status in statuses if name in status.served), None)
         wanted = list[str | None](registry.versions(name)) if version == "all" else []
@@ -86,7 +72,7 @@ class ManagementApi(SupervisorApi):
             except BundleError:
                 if version != "all":
                     raise
-        return Reply.of_json(described)
+        return json_reply(described)
 
     def _description(self, bundle: Bundle, serving: str | None) -> dict[str, object]:
         pool, manifest = self._pool, bundle.manifest
@@ -128,15 +114,13 @@ class ManagementApi(SupervisorApi):
             **({"loadError": problem} if problem else {}),
         }
 
-    def _json_parameters(self, request: Request) -> dict[str, str]:
-        if not request.body.lstrip().startswith(b"{"):
-            return {}
-        body = parse_json(request.body, self.settings.limits)
-        if not isinstance(body, dict):
-            raise InputError("The body must be one JSON object.")
-        return {name: str(value) for name, value in body.items() if value is not None}
-
-    async def _register(self, given: dict[str, str]) -> Reply:
+    async def register(self, request: Request) -> Reply:
+        given = _parameters(request)
+        if request.body.lstrip().startswith(b"{"):
+            body = parse_json(request.body, self.settings.limits)
+            if not isinstance(body, dict):
+                raise InputError("The body must be one JSON object.")
+            given = {name: str(value) for name, value in body.items() if value is not None} or given
         if "url" not in given:
             raise InputError("Parameter url is required: NAME or NAME:VERSION of a model in the store.")
         if not (reference := STORE_URL.fullmatch(given["url"])):
@@ -159,8 +143,8 @@ class ManagementApi(SupervisorApi):
         count = len(self._pool.workers)
         return _status(f'Model "{bundle.name}" Version: {bundle.version} registered with {count} initial workers')
 
-    async def _unregister(self, name: str, version: str | None) -> Reply:
-        registry = self._pool.registry
+    async def unregister(self, request: Request) -> Reply:
+        registry, name, version = self._pool.registry, request.call.name, request.call.version
         versions = registry.versions(name)
         default = registry.store.default(name).version if versions else None
         if (version := version or default) not in versions or version is None:
@@ -173,7 +157,8 @@ class ManagementApi(SupervisorApi):
             await self._resize()
         return _status(f'Model "{name}" unregistered')
 
-    async def _set_default(self, bundle: Bundle) -> Reply:
+    async def set_default(self, request: Request) -> Reply:
+        bundle = self._pool.registry.open(request.call.name, request.call.version)
         await self._load_everywhere(bundle)
         try:
             await asyncio.to_thread(self._pool.registry.store.promote, bundle)
@@ -184,7 +169,9 @@ class ManagementApi(SupervisorApi):
         await self._pool.tell(Order(self._pool.registry))
         return _status(f'Default version successfully updated for model "{bundle.name}" to "{bundle.version}"')
 
-    async def _scale(self, name: str, version: str | None, given: dict[str, str]) -> Reply:
+    async def scale(self, request: Request) -> Reply | None:
+        given = _parameters(request)
+        name, version = request.call.name, request.call.version or given.get("model_version")
         self._pool.registry.open(name, version)
         least = _integer(given, "min_worker", 1)
         most = _integer(given, "max_worker", least)
@@ -194,14 +181,12 @@ class ManagementApi(SupervisorApi):
             raise InputError(f"min_worker must be from 0 to {MOST_WORKERS}.")
         self._scales[name] = least, most
         if given.get("synchronous", "").lower() != "true":
-            self._in_background(self._resize_in_turn())
-            return ACCEPTED
+            request.respond(ACCEPTED)
+            with suppress(ConvserveError):  # The worker has logged why.
+                await self._resize()
+            return None
         await self._resize()
         return _status(f"Workers scaled to {least} for model: {name}{f', version: {version}' if version else ''}")
-
-    async def _resize_in_turn(self) -> None:
-        async with self._changing:
-            await self._resize()
 
     async def _resize(self) -> None:
         """Every worker serves every model, so the pool follows the model that asks for most."""
@@ -217,13 +202,42 @@ class ManagementApi(SupervisorApi):
                 raise InvalidModelError(status.failure)
 
 
+def _changing(handler: Callable[[Manager, Request], Awaitable[Reply | None]]) -> Callable[[Manager, Request], object]:
+    """Calls that change anything need the management key, and take turns."""
+
+    async def guarded(manager: Manager, request: Request) -> Reply | None:
+        if not (key := key_from(MANAGEMENT_KEY)):
+            message = f"Calls that change anything are off. Set {MANAGEMENT_KEY} to turn them on."
+            raise MethodNotAllowedError("GET", message)
+        check_bearer(request.headers.get(b"authorization", b""), key, what="management key")
+        async with manager.changing:
+            return await handler(manager, request)
+
+    return guarded
+
+
+ROUTES = [
+    Route("GET", "/models", Manager.list_models),
+    Route("POST", "/models", _changing(Manager.register)),
+    Route("GET", "/models/{name}[/{version}]", Manager.describe),
+    Route("PUT", "/models/{name}[/{version}]", _changing(Manager.scale)),
+    Route("DELETE", "/models/{name}[/{version}]", _changing(Manager.unregister)),
+    Route("PUT", "/models/{name}/{version}/set-default", _changing(Manager.set_default)),
+]
+METRICS_ROUTES = [Route("GET", "/metrics", Manager.metrics, is_open=True)]
+
+
+def _parameters(request: Request) -> dict[str, str]:
+    return {name: values[-1] for name, values in request.call.options.items()}
+
+
 def _integer(given: dict[str, str], name: str, default: int) -> int:
     """As in TorchServe, what does not parse takes the default."""
     return int(given[name]) if re.fullmatch(r"-?[0-9]{1,9}", given.get(name, "")) else default
 
 
 def _status(message: str) -> Reply:
-    return Reply.of_json({"status": message})
+    return json_reply({"status": message})
 
 
 def _resident_bytes(pid: int | None) -> int:

@@ -6,7 +6,8 @@ import threading
 import time
 import traceback
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 
 from convserve.errors import json_line
@@ -24,20 +25,16 @@ def log(event: str, level: str = "info", **fields: object) -> None:
     )
 
 
-def log_request(
-    request_id: bytes, method: bytes, target: bytes, model: str | None, status: int, error: str | None, seconds: float
-) -> None:
-    fixed = _request_fields(method, target, model, status, error)
+def log_request(ended: float, request_id: bytes, seconds: float, *shared: object) -> None:
     line = b'{"time": %.3f, "request_id": "%s", "microseconds": %d, %s'
-    _pending.append(line % (time.time(), request_id, seconds * 1e6, fixed))
+    _pending.append(line % (ended, request_id, seconds * 1e6, _request_fields(*shared)))
 
 
 @lru_cache(maxsize=256)
-def _request_fields(method: bytes, target: bytes, model: str | None, status: int, error: str | None) -> bytes:
-    """Encoded once, since most lines share them."""
-    path = target.partition(b"?")[0][:200].decode("latin-1")
-    fields = {"level": "warning" if error else "info", "event": "request", "method": method.decode(), "path": path}
-    return json_line(fields | {"model": model, "status": status, "error": error})[1:]
+def _request_fields(method: str, path: str, model: tuple[str, str] | None, status: int, error: str | None) -> bytes:
+    """They are encoded once, since most lines share them."""
+    fields = {"level": "warning" if error else "info", "event": "request", "method": method, "path": path[:200]}
+    return json_line(fields | {"model": model and ":".join(model), "status": status, "error": error})[1:]
 
 
 def log_crash(error: BaseException) -> None:
@@ -45,13 +42,18 @@ def log_crash(error: BaseException) -> None:
     log("crash", "error", error=type(error).__name__, stack=traceback.format_tb(error.__traceback__)[-6:])
 
 
-def start_writer() -> None:
+@contextmanager
+def writing() -> Iterator[None]:
     def write_forever() -> None:
         while True:
             time.sleep(FLUSH_SECONDS)
             flush()
 
     threading.Thread(target=write_forever, daemon=True).start()
+    try:
+        yield
+    finally:
+        flush()
 
 
 def flush() -> None:

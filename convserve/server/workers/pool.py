@@ -3,50 +3,29 @@
 import asyncio
 import multiprocessing
 import signal
-import socket
+from collections import Counter
 from dataclasses import replace
 from datetime import UTC, datetime
 from multiprocessing import resource_tracker
-from multiprocessing.connection import Connection as Pipe
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from convserve.errors import ConvserveError
-from convserve.server.logs import log
-from convserve.server.metrics import Snapshot, add_up
 from convserve.server.registry import Registry
 from convserve.server.settings import Settings
+from convserve.server.telemetry.logs import log
+from convserve.server.workers.orders import Order, Status, readable
+from convserve.server.workers.worker import work
 
 HUNG_SECONDS = 60
 STOP_SECONDS = 28
 
 
-class Order(NamedTuple):
-    """With neither field, a worker only reports."""
-
-    registry: Registry | None = None
-    load: tuple[str, str] | None = None
-
-
-class Status(NamedTuple):
-    served: dict[str, str]  # name -> version
-    engines: dict[str, str]
-    problems: dict[str, str]  # name -> why its default is not loaded
-    failure: str | None  # of the order's load
-    metrics: Snapshot
-    queued: int
-
-
-def _work(settings: Settings, listening: socket.socket, threads: int, registry: Registry, pipe: Pipe) -> None:
-    from convserve.server.worker import work
-
-    work(settings, listening, threads, registry, pipe)
-
-
 class Worker:
-    def __init__(self, settings: Settings, listening: socket.socket, threads: int, registry: Registry) -> None:
+    def __init__(self, counts: Counter[Any], *arguments: object) -> None:
+        self._counts = counts
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_work, args=(settings, listening, threads, registry, theirs))
+        self.process = context.Process(target=work, args=(*arguments, theirs))
         # Workers inherit a blocked SIGINT, since the supervisor turns Ctrl-C into SIGTERM.
         resource_tracker.ensure_running()  # starting it would unblock the signal
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
@@ -64,26 +43,18 @@ class Worker:
         async with self.turn:
             try:
                 self._pipe.send(order)
-                await asyncio.wait_for(_readable(self._pipe.fileno()), HUNG_SECONDS)
+                await asyncio.wait_for(readable(self._pipe.fileno()), HUNG_SECONDS)
                 self.status = cast(Status, self._pipe.recv())
             except (EOFError, OSError) as error:
                 if isinstance(error, TimeoutError):
                     self.process.kill()
                 return None
+            self._counts.update(self.status.counts)
             return self.status
 
     async def ended(self) -> None:
-        await _readable(self.process.sentinel)
+        await readable(self.process.sentinel)
         self.process.join()
-
-
-async def _readable(descriptor: int) -> None:
-    loop, event = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(descriptor, event.set)
-    try:
-        await event.wait()
-    finally:
-        loop.remove_reader(descriptor)
 
 
 class Pool:
@@ -94,15 +65,14 @@ class Pool:
         self._sockets = [settings.listen(shared=True) for _ in range(size)]
         self.workers: dict[int, Worker] = {}
         self._keepers: set[asyncio.Task[None]] = set()
-        self._retired: Snapshot = {}  # so that counters never fall
+        self.counts: Counter[Any] = Counter()  # of every worker that there has been
 
     async def resize(self, size: int) -> None:
         """Returns once the new workers serve. Workers that leave finish their requests first."""
         for slot in [slot for slot in self.workers if slot >= size]:
             if leaving := self.workers.get(slot):
                 await leaving.ask(Order())
-                self._retire(self.workers.pop(slot))
-                leaving.process.terminate()
+                self.workers.pop(slot).process.terminate()
         added = [slot for slot in range(size) if slot not in self.workers]
         for slot in added:
             keeper = asyncio.create_task(self._keep_alive(slot, self._start(slot)))
@@ -123,10 +93,6 @@ class Pool:
         await asyncio.gather(*(worker.ask(Order()) for worker in self.workers.values() if not worker.turn.locked()))
         return [worker.status for worker in self.workers.values() if worker.status]
 
-    def counters(self) -> Snapshot:
-        living = [worker.status.metrics for worker in self.workers.values() if worker.status]
-        return add_up(snapshot.items() for snapshot in [self._retired, *living])
-
     async def stop(self, hurry: asyncio.Event) -> None:
         """Let the workers drain, unless that takes too long or `hurry` is set."""
         leaving, self.workers = list(self.workers.values()), {}
@@ -143,7 +109,7 @@ class Pool:
 
     def _start(self, slot: int) -> Worker:
         listening = self._sockets[slot % len(self._sockets)]
-        self.workers[slot] = Worker(self._settings, listening, self._threads, self.registry)
+        self.workers[slot] = Worker(self.counts, self._settings, listening, self._threads, self.registry)
         return self.workers[slot]
 
     async def _keep_alive(self, slot: int, worker: Worker) -> None:
@@ -154,9 +120,4 @@ class Pool:
             if self.workers.get(slot) is not worker:
                 return
             log("worker died; starting another", "error", worker=worker.process.pid, code=worker.process.exitcode)
-            self._retire(worker)
             worker = self._start(slot)
-
-    def _retire(self, worker: Worker) -> None:
-        if worker.status:
-            self._retired = add_up([self._retired.items(), worker.status.metrics.items()])

@@ -6,16 +6,17 @@ import signal
 
 import uvloop
 
+from convserve.auth import API_KEY, MANAGEMENT_KEY, key_from
 from convserve.cpus import cpu_budget
 from convserve.engines import resolve_device
 from convserve.errors import ConvserveError
-from convserve.server import logs
-from convserve.server.listener import Listener
-from convserve.server.management import ManagementApi
-from convserve.server.metrics import Metrics
-from convserve.server.pool import Order, Pool
+from convserve.server.http.app import App
+from convserve.server.http.listener import Listener
+from convserve.server.protocols import management
 from convserve.server.settings import Settings
-from convserve.server.supervisor_api import MetricsApi
+from convserve.server.telemetry import logs
+from convserve.server.workers.orders import Order
+from convserve.server.workers.pool import Pool
 from convserve.store.versions import Store
 
 MOST_WORKERS = 16
@@ -29,18 +30,19 @@ def run(settings: Settings, greeting: str = "") -> None:
     size = settings.workers or (1 if resolve_device(settings.device) == "cuda" else min(cpus, MOST_WORKERS))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("MALLOC_ARENA_MAX", "2")  # or each thread keeps a heap of its own
-    logs.start_writer()
-    try:
+    with logs.writing():
         uvloop.run(_supervise(settings, Pool(settings, size, max(1, min(cpus // size, 4))), greeting))
-    finally:
-        logs.flush()
 
 
 async def _supervise(settings: Settings, pool: Pool, greeting: str) -> None:
-    stop, hurry, metrics = asyncio.Event(), asyncio.Event(), Metrics()
+    stop, hurry = asyncio.Event(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
-    listeners = [Listener(ManagementApi(settings, metrics, pool)), Listener(MetricsApi(settings, metrics, pool))]
+    manager, keys = management.Manager(settings, pool), [key_from(API_KEY), key_from(MANAGEMENT_KEY)]
+    listeners = [
+        Listener(App(management.ROUTES, manager, settings, keys, "This port serves /models.")),
+        Listener(App(management.METRICS_ROUTES, manager, settings, keys, "This port serves /metrics.")),
+    ]
     try:
         for offset, listener in enumerate(listeners, 1):
             await listener.start(settings.listen(offset))
@@ -60,6 +62,7 @@ async def _supervise(settings: Settings, pool: Pool, greeting: str) -> None:
     finally:
         await pool.stop(hurry)
     await asyncio.gather(*(listener.drain() for listener in listeners))
+    manager.observer.digest()
 
 
 async def _follow_store(pool: Pool) -> None:

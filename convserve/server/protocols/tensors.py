@@ -1,4 +1,4 @@
-"""How each API wraps a prediction. A dialect only translates: the tensor comes from the one path."""
+"""The Open Inference Protocol's tensors, with Triton's binary data and classification."""
 
 import struct
 from typing import Any
@@ -7,15 +7,13 @@ import numpy as np
 import orjson
 
 from convserve.errors import InputError, shorten
-from convserve.explanation import check_count
 from convserve.inputs.arrays import from_tensor
-from convserve.inputs.fitting import count_samples, errors_in
+from convserve.inputs.fitting import errors_in
 from convserve.inputs.json_arrays import parse_request_json
-from convserve.inputs.raw import Fitted, Unpacked
 from convserve.items import Array
 from convserve.predictor import Predictor, Ranking, best_first
-from convserve.server.messages import Reply, Request
-from convserve.server.models import Model
+from convserve.server.http.replies import Reply
+from convserve.server.protocols.torchserve import Prediction
 
 JSON_LENGTH = b"inference-header-content-length"
 OUTPUTS = {"probabilities": "FP32", "label": "BYTES"}
@@ -24,46 +22,9 @@ BINARY_TYPES |= {f"{sign}INT{8 * size}": f"<{sign.lower() or 'i'}{size}" for sig
 LENGTH = struct.Struct("<I")
 
 
-class TorchServe:
-    is_costly = False
-    """Even a small request is too much work for the event loop."""
-
-    def unpack(self, predictor: Predictor, request: Request) -> Unpacked:
-        return predictor.unpack(request.body)
-
-    def fit(self, predictor: Predictor, unpacked: Unpacked) -> Fitted:
-        return predictor.fit(unpacked)
-
-    def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
-        answer = Predictor.reply(fitted, iter(rankings)) if type(fitted) is list else rankings[0]
-        return Reply(200, orjson.dumps(answer, option=orjson.OPT_APPEND_NEWLINE), model.headers)
-
-
-class KServeV1(TorchServe):
-    def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
-        return Reply.of_json(_listed("predictions", Predictor.reply(fitted, iter(rankings))), 200, model.headers)
-
-
-class Explaining(TorchServe):
-    is_costly = True
-
-    def __init__(self, as_kserve: bool) -> None:
-        self._as_kserve = as_kserve
-
-    def unpack(self, predictor: Predictor, request: Request) -> Unpacked:
-        unpacked = predictor.unpack(request.body)
-        check_count(count_samples(unpacked, predictor.contract), predictor.contract.shape, predictor.limits)
-        return unpacked
-
-    def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
-        answer = model.predictor.explanations(fitted, probabilities, model.predictor.probabilities)
-        return Reply.of_json(_listed("explanations", answer) if self._as_kserve else answer, 200, model.headers)
-
-
-class KServeV2(TorchServe):
-    """The Open Inference Protocol, with Triton's binary tensors and classification. One per request."""
-
-    def unpack(self, predictor: Predictor, request: Request) -> Unpacked:
+class Inference(Prediction):
+    def read(self, predictor: Predictor) -> Any:
+        request = self.request
         declared = request.headers.get(JSON_LENGTH, b"%d" % len(request.body)).strip()
         if not (declared.isdigit() and len(declared) < 12 and 0 < int(declared) <= len(request.body)):
             raise InputError("Send JSON, and any Inference-Header-Content-Length as its length in bytes.")
@@ -89,14 +50,10 @@ class KServeV2(TorchServe):
             raise InputError(f"{len(raw):,} bytes are no whole number of {datatype} values.")
         return predictor.unpack(from_tensor(np.frombuffer(raw, BINARY_TYPES[datatype]), tensor.get("shape"), datatype))
 
-    def fit(self, predictor: Predictor, unpacked: Unpacked) -> Fitted:
-        fitted = predictor.fit(unpacked)
-        for error in errors_in(fitted):  # a tensor has no place for a window that failed
-            raise error
-        return fitted
-
-    def reply(self, model: Model, fitted: Fitted, rankings: list[Ranking], probabilities: Array) -> Reply:
-        bundle, outputs, tail = model.predictor.bundle, [], []
+    def write(self, items: Any, rankings: list[Ranking], probabilities: Array) -> Any:
+        for error in errors_in(items):  # A tensor has no place for a window that failed.
+            return error
+        model, bundle, outputs, tail = self.model, self.model.bundle, [], []
         for name, is_binary, classes in self._outputs:
             values = probabilities if name == "probabilities" else np.array([next(iter(r)) for r in rankings], object)
             if classes:
@@ -123,10 +80,6 @@ class KServeV2(TorchServe):
             return Reply(200, head, model.headers)
         headers = b"%s%s: %d\r\n" % (model.headers, JSON_LENGTH, len(head))
         return Reply(200, b"".join([head, *tail]), headers, b"application/octet-stream")
-
-
-def _listed(key: str, answer: object) -> dict[str, object]:
-    return {key: answer if isinstance(answer, list) else [answer]}
 
 
 def _typed(value: Any, kind: Any, what: str) -> Any:

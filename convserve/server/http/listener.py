@@ -1,23 +1,24 @@
-"""A listening socket and its clients: their deadlines, the memory that they hold, and draining them."""
+"""A listening socket and its clients: their deadlines, and draining them."""
 
 import asyncio
 import socket
+from time import perf_counter
 
-from convserve.server.api import Api
-from convserve.server.connection import Clients, Connection
+from convserve.server.http.app import App
+from convserve.server.http.connection import Clients, Connection
 
 DRAIN_SECONDS = 25
-IDLE_GRACE_SECONDS = 0.5  # a busy keep-alive client is told to close by its next reply instead
+IDLE_GRACE_SECONDS = 0.5  # A busy keep-alive client is told to close by its next reply instead.
 
 
 class Listener:
-    def __init__(self, api: Api) -> None:
-        self._api, self._clients = api, Clients()
+    def __init__(self, app: App) -> None:
+        self._app, self._clients = app, Clients()
 
     async def start(self, listening: socket.socket) -> None:
-        tls, timeout = self._api.settings.tls(), self._api.settings.timeout
+        tls, timeout = self._app.settings.tls(), self._app.settings.timeout
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._api, self._clients),
+            lambda: Connection(self._app, self._clients),
             sock=listening,
             backlog=2048,
             ssl=tls,
@@ -27,19 +28,17 @@ class Listener:
 
     async def drain(self) -> None:
         """Stop accepting, and return once every request that was accepted has its reply."""
-        loop = asyncio.get_running_loop()
         self._server.close()
         self._clients.is_draining = True
-        deadline = loop.time() + DRAIN_SECONDS
+        deadline = perf_counter() + DRAIN_SECONDS
         await asyncio.sleep(0.02)
-        while self._clients.open and loop.time() < deadline:
+        while self._clients.open and perf_counter() < deadline:
             for connection in list(self._clients.open):
-                connection.close_if_idle(loop.time() - IDLE_GRACE_SECONDS)
+                connection.close_if_idle(perf_counter() - IDLE_GRACE_SECONDS)
             await asyncio.sleep(0.02)
 
     async def _expire_clients(self) -> None:
         while True:
             await asyncio.sleep(1)
-            now = asyncio.get_running_loop().time()
             for connection in list(self._clients.open):
-                connection.expire(now)
+                connection.expire(perf_counter())

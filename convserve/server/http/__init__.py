@@ -1,0 +1,1 @@
+"""The HTTP transport. It knows nothing of models."""

@@ -1,0 +1,261 @@
+"""HTTP/1.1 for one client: httptools parses, and the app answers."""
+
+import asyncio
+import io
+from collections import deque
+from dataclasses import dataclass, field
+from enum import Enum
+from http import HTTPStatus
+from time import perf_counter
+from typing import cast
+
+import httptools
+
+from convserve.errors import ConvserveError, InputError, LimitError, UnavailableError
+from convserve.limits import MIB
+from convserve.server.http.app import SMALL_BODY, App, Call, Request
+from convserve.server.http.replies import Reply
+
+MAX_HEAD_BYTES = 64 * 1024
+HEAD_TOO_LARGE = f"The URL and headers take more than {MAX_HEAD_BYTES:,} bytes."
+LINGER_SECONDS = 5
+SLOWEST_UPLOAD = 50_000  # bytes a second
+IDLE_TIMEOUTS = 2.5  # longer than a load balancer's usual 60 s, so that it is the one to close
+RECEIVING_BYTES = 256 * MIB
+REMEMBERED_HEADS, REMEMBERED_HEAD_BYTES = 2048, 1024
+STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+REPLY = b"%scontent-type: %s\r\nx-request-id: %s\r\n%s%scontent-length: %d\r\n\r\n%s"
+
+# A client's further bytes are parsed, or dropped because it was refused, or will never come.
+Input = Enum("Input", "OPEN REFUSED ENDED")
+
+
+@dataclass(slots=True)
+class Head:
+    call: Call
+    headers: dict[bytes, bytes]
+    body_bytes: int  # as declared
+    keeps_alive: bool
+
+
+@dataclass
+class Clients:
+    heads: dict[bytes, Head] = field(default_factory=dict)
+    """Recent heads that were admitted. Clients repeat theirs, and the same bytes parse the same way."""
+    open: set["Connection"] = field(default_factory=set)
+    receiving_bytes: int = 0  # of bodies that are still arriving
+    is_draining: bool = False
+
+
+class Incoming:
+    """The request that is arriving."""
+
+    def __init__(self) -> None:
+        self.target, self.body = b"", io.BytesIO()
+        self.headers: dict[bytes, bytes] = {}
+        self.head: Head | None = None
+        self.bytes_without_body = 0
+
+
+class Connection(asyncio.Protocol):
+    """It answers one request at a time, so pipelined replies keep their order and a client holds one queue slot."""
+
+    def __init__(self, app: App, clients: Clients) -> None:
+        self._app, self._clients = app, clients
+        self._parser = httptools.HttpRequestParser(self)
+        self._input = Input.OPEN
+        self._incoming: Incoming | None = None
+        self._backlog: deque[tuple[Head, bytes | ConvserveError]] = deque()
+        self._answering: Head | None = None
+        self._can_write = True
+        self._since = perf_counter()
+
+    # What asyncio calls
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._clients.open.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._clients.open.discard(self)
+        self._backlog.clear()
+        self._drop_incoming()
+        self._input = Input.ENDED
+        del self._parser  # It refers back to this connection.
+
+    def data_received(self, data: bytes) -> None:
+        is_idle = not (self._incoming or self._answering or self._backlog) and self._can_write
+        raw_head, _, body = data.partition(b"\r\n\r\n") if is_idle and self._input is Input.OPEN else (b"", b"", b"")
+        head = self._clients.heads.get(raw_head)
+        if head and head.body_bytes == len(body):
+            self._answering = head
+            self._app.handle(Request(head.call, head.headers, body, self, perf_counter()))
+            return
+        while data and self._input is Input.OPEN:
+            data = self._parse(data)
+        if self._backlog:
+            self._remember(raw_head, body)
+            self._advance()
+
+    def eof_received(self) -> bool:
+        """A client may stop sending and still wait for its reply."""
+        self._input = Input.ENDED
+        return bool(self._answering or self._backlog) and self._transport.can_write_eof()
+
+    def pause_writing(self) -> None:
+        self._can_write = False
+
+    def resume_writing(self) -> None:
+        self._can_write = True
+        self._advance()
+
+    # What httptools calls
+
+    def on_message_begin(self) -> None:
+        self._incoming, self._since = Incoming(), perf_counter()
+
+    def on_url(self, url: bytes) -> None:
+        assert self._incoming
+        self._incoming.target += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        assert self._incoming
+        if not self._incoming.head:  # Trailers are no headers.
+            self._incoming.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        assert self._incoming
+        parser, target, headers = self._parser, self._incoming.target, self._incoming.headers
+        if len(target) + sum(map(len, headers.values())) > MAX_HEAD_BYTES:
+            raise LimitError(HEAD_TOO_LARGE)
+        call, body_bytes = self._app.resolve(parser.get_method(), target), int(headers.get(b"content-length", 0))
+        self._app.admit(call, headers, body_bytes)
+        keeps_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
+        self._incoming.head = Head(call, headers, body_bytes, keeps_alive)
+        if b"expect" in headers and not (self._answering or self._backlog):
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, piece: bytes) -> None:
+        incoming = self._incoming
+        assert incoming and incoming.head
+        self._clients.receiving_bytes += incoming.body.write(piece)
+        incoming.bytes_without_body, size = 0, incoming.body.tell()
+        if size > incoming.head.body_bytes:  # A chunked body declares no length.
+            self._app.admit(incoming.head.call, incoming.headers, size)
+        if size > SMALL_BODY and self._clients.receiving_bytes - size > RECEIVING_BYTES:
+            raise UnavailableError("The server is receiving too many large bodies. Retry in a moment.")
+
+    def on_message_complete(self) -> None:
+        assert self._incoming and self._incoming.head
+        if not self._parser.should_upgrade():
+            self._backlog.append((self._incoming.head, self._incoming.body.getvalue()))
+            self._drop_incoming()
+
+    # What the listener calls
+
+    def expire(self, now: float) -> None:
+        allowed = IDLE_TIMEOUTS * self._app.settings.timeout
+        if self._input is Input.REFUSED:
+            allowed = LINGER_SECONDS
+        elif self._incoming:
+            allowed = self._app.settings.timeout + self._incoming.body.tell() / SLOWEST_UPLOAD
+        if not self._answering and now - self._since > allowed:
+            self._transport.abort()
+
+    def close_if_idle(self, since: float) -> None:
+        if self._since < since and not (self._answering or self._backlog or self._incoming):
+            self._transport.close()
+
+    # What a request calls
+
+    def is_gone(self) -> bool:
+        """A client that has closed looks like one that has only stopped sending. Neither gets costly work."""
+        return self._input is Input.ENDED
+
+    def send(self, reply: Reply, request_id: bytes) -> None:
+        head, self._answering, transport = self._answering, None, self._transport
+        if transport.is_closing() or not head:
+            return
+        self._since = perf_counter()
+        expects_more = self._backlog or (self._input is Input.OPEN and not self._clients.is_draining)
+        closing = b"" if head.keeps_alive and expects_more else b"connection: close\r\n"
+        status, body = STATUS_LINES[reply.status], b"" if head.call.method == "HEAD" else reply.body
+        transport.write(REPLY % (status, reply.content_type, request_id, reply.headers, closing, len(reply.body), body))
+        if closing:
+            self._backlog.clear()
+            if self._input is not Input.REFUSED:
+                transport.close()
+            elif transport.can_write_eof():
+                # Closing on an unread upload would reset the connection before the client reads why.
+                transport.write_eof()
+                transport.resume_reading()
+        elif self._backlog:
+            asyncio.get_running_loop().call_soon(self._advance)
+
+    # Parsing and answering
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what must be parsed again."""
+        unfinished = self._incoming
+        if unfinished:  # The parser buffers an unfinished header or trailer, however long.
+            unfinished.bytes_without_body += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            return self._without_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            self._refuse(
+                cause if isinstance(cause, ConvserveError) else InputError(f"This is not valid HTTP: {error}.")
+            )
+        if self._incoming and self._incoming.bytes_without_body > MAX_HEAD_BYTES:
+            self._refuse(LimitError(HEAD_TOO_LARGE))
+        return b""
+
+    def _remember(self, raw_head: bytes, body: bytes) -> None:
+        """A head is remembered only if the parser found one ordinary request, with just this body."""
+        (head, parsed_body), heads = self._backlog[0], self._clients.heads
+        is_ordinary = head.keeps_alive and b"expect" not in head.headers and parsed_body == body
+        if is_ordinary and len(raw_head) < REMEMBERED_HEAD_BYTES and 0 < head.body_bytes <= SMALL_BODY:
+            if len(heads) >= REMEMBERED_HEADS:
+                heads.clear()
+            heads[raw_head] = head
+
+    def _without_upgrade(self, rest: bytes) -> bytes:
+        """Java's client and curl --http2 offer HTTP/2. The parser then skips the body, so it must parse it again."""
+        assert self._incoming
+        method, target, headers = self._parser.get_method(), self._incoming.target, self._incoming.headers
+        if headers.pop(b"upgrade", None) is None:
+            self._refuse(InputError("This server is not a proxy."))
+            return b""
+        headers.pop(b"expect", None)
+        lines = [b"%s %s HTTP/1.1" % (method, target), *(b"%s: %s" % header for header in headers.items())]
+        self._parser = httptools.HttpRequestParser(self)
+        self._drop_incoming()
+        return b"\r\n".join([*lines, b"", rest])
+
+    def _refuse(self, error: ConvserveError) -> None:
+        target = self._incoming.target[:REMEMBERED_HEAD_BYTES] if self._incoming else b""
+        call = self._app.resolve(self._parser.get_method() if target else b"", target)
+        self._backlog.append((Head(call, {}, 0, keeps_alive=False), error))
+        self._input = Input.REFUSED
+        self._drop_incoming()
+
+    def _drop_incoming(self) -> None:
+        if self._incoming:
+            self._clients.receiving_bytes -= self._incoming.body.tell()
+            self._incoming = None
+
+    def _advance(self) -> None:
+        """Start on the next request. While more of them wait, nothing is read."""
+        if self._backlog and self._can_write and not self._answering:
+            head, body = self._backlog.popleft()
+            self._answering = head
+            if isinstance(body, bytes):
+                self._app.handle(Request(head.call, head.headers, body, self, perf_counter()))
+            else:
+                Request(head.call, head.headers, b"", self, perf_counter()).respond(body)
+        if self._backlog:
+            self._transport.pause_reading()
+        elif self._input is not Input.ENDED:
+            self._transport.resume_reading()

@@ -1,0 +1,15 @@
+"""The APIs that the server speaks, each as a table of routes."""
+
+from dataclasses import dataclass
+
+from convserve.server.batcher import Batcher
+from convserve.server.catalog import Catalog
+
+
+@dataclass
+class Service:
+    """What a worker's routes act on."""
+
+    catalog: Catalog
+    batcher: Batcher
+    is_draining: bool = False

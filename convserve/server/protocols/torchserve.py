@@ -1,0 +1,82 @@
+"""TorchServe's inference routes. KServe's differ from them only in how a body is read and a reply is written."""
+
+from collections.abc import Coroutine
+from typing import Any
+
+import orjson
+
+from convserve.errors import InputError
+from convserve.explanation import check_count
+from convserve.inputs.fitting import count_samples
+from convserve.items import Array
+from convserve.predictor import Predictor, Ranking
+from convserve.server.http.app import SMALL_BODY, Request
+from convserve.server.http.replies import JSON_OPTIONS, Reply, json_reply
+from convserve.server.http.routes import Route
+from convserve.server.models import BundleModel, Query
+from convserve.server.protocols import Service
+
+
+class Prediction(Query):
+    envelope = ""  # If there is one, the answers are a list under this key.
+
+    def __init__(self, request: Request, model: BundleModel) -> None:
+        self.request, self.model = request, model
+        self.size, self.started = len(request.body), request.arrived
+        self.is_large = self.size > SMALL_BODY or isinstance(self, Explanation)
+
+    @classmethod
+    def submit(cls, service: Service, request: Request) -> Coroutine[Any, Any, None] | None:
+        if request.headers.get(b"content-encoding", b"identity") != b"identity":
+            raise InputError("The body is compressed (it has a Content-Encoding). Send it as it is.")
+        model = service.catalog.loaded.get((request.call.name, request.call.version))
+        if not model:
+            return cls._load_and_submit(service, request)
+        query = cls(request, model)
+        service.batcher.submit(model, query, query.respond)
+        return None
+
+    @classmethod
+    async def _load_and_submit(cls, service: Service, request: Request) -> None:
+        query = cls(request, await service.catalog.find(request.call.name, request.call.version))
+        service.batcher.submit(query.model, query, query.respond)
+
+    def is_abandoned(self) -> bool:
+        return self.request.client.is_gone()
+
+    def read(self, predictor: Predictor) -> Any:
+        return predictor.unpack(self.request.body)
+
+    def write(self, items: Any, rankings: list[Ranking], probabilities: Array) -> Reply:
+        return self.reply_with(Predictor.reply(items, iter(rankings)))
+
+    def reply_with(self, answer: object) -> Reply:
+        if self.envelope:
+            answer = {self.envelope: answer if isinstance(answer, list) else [answer]}
+        return Reply(200, orjson.dumps(answer, option=JSON_OPTIONS), self.model.headers)
+
+    def respond(self, result: Reply | Exception) -> None:
+        self.request.respond(result, self.model.key, self.started - self.request.arrived)
+
+
+class Explanation(Prediction):
+    def read(self, predictor: Predictor) -> Any:
+        items = super().read(predictor)
+        check_count(count_samples(items, predictor.contract), predictor.contract.shape, predictor.limits)
+        return items
+
+    def write(self, items: Any, rankings: list[Ranking], probabilities: Array) -> Reply:
+        predictor = self.model.predictor
+        return self.reply_with(predictor.explanations(items, probabilities, predictor.probabilities))
+
+
+def ping(service: Service, request: Request) -> Reply:
+    return json_reply({"status": "Healthy"})
+
+
+MODEL = "{name}[/{version}]"
+ROUTES = [
+    Route("POST PUT", f"/predictions/{MODEL}", Prediction.submit, "Predict, as in TorchServe", "Data", "Answer"),
+    Route("POST PUT", f"/explanations/{MODEL}", Explanation.submit, "Show what drove the answer", "Data", "Explained"),
+    Route("GET POST PUT", "/ping", ping, "Liveness, as in TorchServe", is_open=True),
+]

@@ -1,0 +1,1 @@
+"""The log and the metrics. They observe results, and no request waits for them."""

@@ -1,0 +1,32 @@
+"""What the supervisor and a worker say to each other, over a pipe."""
+
+import asyncio
+from typing import NamedTuple
+
+from convserve.server.registry import Registry
+from convserve.server.telemetry.metrics import Counts
+
+
+class Order(NamedTuple):
+    """With neither field, a worker only reports."""
+
+    registry: Registry | None = None
+    load: tuple[str, str] | None = None
+
+
+class Status(NamedTuple):
+    served: dict[str, str]  # name -> version
+    engines: dict[str, str]
+    problems: dict[str, str]  # name -> why its default is not loaded
+    failure: str | None  # of the order
+    counts: Counts  # since the last status
+    queued: int
+
+
+async def readable(descriptor: int) -> None:
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(descriptor)

@@ -1,0 +1,55 @@
+import asyncio
+import threading
+from types import SimpleNamespace
+
+from convserve.errors import InputError, UnavailableError
+from convserve.server.batcher import Batcher
+
+
+class Doubler:
+    """A model that is no bundle. Unless it is quick, its batches wait to be released."""
+
+    def __init__(self, is_quick):
+        self.is_quick, self.batches, self.released = is_quick, [], threading.Event()
+
+    def prepare(self, payload):
+        if payload.number < 0:
+            raise InputError("negative")
+        return payload.number < 100
+
+    def run(self, payloads):
+        assert self.is_quick or self.released.wait(20)
+        self.batches.append([payload.number for payload in payloads])
+        return [2 * payload.number for payload in payloads]
+
+
+def submit(batcher, model, number, abandoned=False, size=1, is_large=False):
+    result = asyncio.get_running_loop().create_future()
+    payload = SimpleNamespace(number=number, size=size, is_large=is_large, is_abandoned=lambda: abandoned)
+    batcher.submit(model, payload, result.set_result)
+    return result
+
+
+def test_small_payloads_share_a_batch_and_a_bad_or_large_one_leaves_it():
+    async def scenario():
+        batcher, model = Batcher(10), Doubler(is_quick=True)
+        one, bad, large, two = await asyncio.gather(*(submit(batcher, model, number) for number in (1, -1, 500, 2)))
+        assert (one, type(bad), large, two) == (2, InputError, 1000, 4)
+        assert model.batches == [[1, 2], [500]] and batcher.queued == 0
+
+    asyncio.run(scenario())
+
+
+def test_a_slow_model_holds_up_no_other_and_skips_clients_that_left():
+    async def scenario():
+        batcher, slow, quick = Batcher(10), Doubler(is_quick=False), Doubler(is_quick=True)
+        first = submit(batcher, slow, 1)
+        assert await submit(batcher, quick, 5) == 10
+        queued = [submit(batcher, slow, number, abandoned=number == 3) for number in (2, 3, 4)]
+        assert not first.done()
+        slow.released.set()
+        results = await asyncio.gather(first, *queued)
+        assert isinstance(results.pop(2), UnavailableError) and results == [2, 4, 8]
+        assert slow.batches == [[1], [2, 4]] and batcher.queued == 0
+
+    asyncio.run(scenario())
