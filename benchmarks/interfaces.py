@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from convserve.training.exporting.rewriting.graph import INPUT, Graph
+import onnx
 from PIL import Image, ImageOps
 
 import convserve
@@ -162,10 +162,13 @@ def from_python() -> None:
 
 def forward_pass() -> None:
     """The limit is LeNet's multiply-adds at the rate of a large matrix product."""
-    random, graph = np.random.default_rng(0), Graph()
-    graph("MatMul", INPUT, random.random((512, 512)))
+    random = np.random.default_rng(0)
+    product = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 18]> limit (float[512,512] x) => (float[512,512] y) { y = MatMul(x, w) }'
+    )
+    product.graph.initializer.append(onnx.numpy_helper.from_array(random.random((512, 512), np.float32), "w"))
     batch, matrix = random.random((32, 1, 28, 28), np.float32), random.random((512, 512), np.float32)
-    runs = {"Limit": partial(OnnxEngine(graph.finish((512,), 512), "cpu", 1), matrix)}
+    runs = {"Limit": partial(OnnxEngine(product.SerializeToString(), "cpu", 1), matrix)}
     runs["Plain `model.onnx`"] = partial(OnnxEngine((STORE / "lenet/1/model.onnx").read_bytes(), "cpu", 1), batch)
     for title, name in [("As served", "lenet:1"), ("As served, int8", "lenet:2")]:
         runs[title] = partial(Predictor(convserve.load(name, STORE).bundle, device="cpu", threads=1).engine, batch)

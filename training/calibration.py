@@ -7,8 +7,8 @@ from torch.nn import functional
 LEAST_SAMPLES = 100
 
 
-def calibrate(network: nn.Sequential, logits: torch.Tensor, targets: torch.Tensor) -> float:
-    """Fold the best temperature into the last layer, and return it."""
+def calibrate(head: nn.Linear, logits: torch.Tensor, targets: torch.Tensor) -> float:
+    """Fold the best temperature into the head, and return it."""
     # Each target gives up a share of one sample, or a perfect score would call for infinite confidence.
     losses = {
         temperature: float(functional.cross_entropy(logits / temperature, targets, label_smoothing=1 / len(targets)))
@@ -16,6 +16,6 @@ def calibrate(network: nn.Sequential, logits: torch.Tensor, targets: torch.Tenso
     }
     temperature: float = min(losses, key=losses.__getitem__)
     with torch.no_grad():
-        for parameter in network[-1].parameters():
+        for parameter in head.parameters():
             parameter.div_(temperature)
     return temperature

@@ -8,22 +8,21 @@ from typing import Literal
 import safetensors.torch
 import torch
 from pydantic import Field, JsonValue
-from torch import nn
 
 from convserve.errors import BundleError
 from convserve.store.contract import Contract, Stored
 from convserve.store.manifest import checksum, read_stored
 from convserve.store.versions import write_durably
 
-from .networks.layers import Layer
-from .networks.presets import build
+from .networks.layers import Layer, build
+from .networks.network import Network
 
 DESCRIPTION = "checkpoint.json"
 Tensors = dict[str, torch.Tensor]
 
 
 class Progress(Stored):
-    """Where an unfinished run stands."""
+    """This is where an unfinished run stands."""
 
     job: str  # a hash of the data and the options
     epoch: int
@@ -68,9 +67,9 @@ def unfinished_run(parent: Path, job: str) -> Path | None:
     return None
 
 
-def save(folder: Path, checkpoint: Checkpoint, network: nn.Module, extras: Tensors) -> None:
+def save(folder: Path, checkpoint: Checkpoint, network: Network, extras: Tensors) -> None:
     """The JSON names its tensors and is replaced last, so a kill at any moment leaves a whole checkpoint."""
-    content = to_safetensors({f"network.{name}": tensor for name, tensor in network.state_dict().items()} | extras)
+    content = to_safetensors(network.as_stored().state_dict(prefix="network.") | extras)
     checkpoint = checkpoint.model_copy(update={"tensors_checksum": checksum(content)})
     write_durably(folder / checkpoint.tensors_file, content)
     write_durably(folder / DESCRIPTION, checkpoint.model_dump_json(indent=2).encode())
@@ -79,7 +78,7 @@ def save(folder: Path, checkpoint: Checkpoint, network: nn.Module, extras: Tenso
             file.unlink()
 
 
-def load(path: Path) -> tuple[Checkpoint, nn.Sequential, Tensors]:
+def load(path: Path) -> tuple[Checkpoint, Network, Tensors]:
     """`path` is a run's folder, or a file in it."""
     folder = path.parent if path.is_file() else path
     if not (folder / DESCRIPTION).is_file():
@@ -90,5 +89,6 @@ def load(path: Path) -> tuple[Checkpoint, nn.Sequential, Tensors]:
         raise BundleError(f"{folder / checkpoint.tensors_file} does not match its checksum.")
     tensors = safetensors.torch.load(content)
     network = build(checkpoint.layers, checkpoint.input.shape)
-    network.load_state_dict({name: tensors.pop(f"network.{name}") for name in network.state_dict()})
+    stored = network.as_stored()
+    stored.load_state_dict({name: tensors.pop(f"network.{name}") for name in stored.state_dict()})
     return checkpoint, network, tensors

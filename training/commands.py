@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from cyclopts import Parameter
 
@@ -38,21 +38,11 @@ def train(
         examples: Put a sample of each class in the bundle, for the playground. Every client can see them.
         runs: Where checkpoints go.
     """
+    flags = dict(locals())  # each has the name of its keyword
+    del flags["options"]
     from . import train
 
-    given = options.model_dump(exclude_unset=True) if options else {}
-    train(
-        data,
-        name,
-        test=test,
-        recipe=recipe,
-        store=store,
-        runs=runs,
-        device=device,
-        promote=promote,
-        examples=examples,
-        **given,
-    )
+    train(**flags, **(options.model_dump(exclude_unset=True) if options else {}))
 
 
 def export(checkpoint: Path, /, *, name: str, promote: Promote = True, store: StoreFlag = DEFAULT_STORE) -> None:
@@ -101,23 +91,10 @@ def import_(
         activation: For a state_dict, which does not record it. Required for LeNet-5; otherwise relu.
         pool: The same, for pooling. Required for LeNet-5; otherwise max.
     """
+    flags = dict(locals())  # each has the name of its keyword
     from . import import_model
 
-    described: dict[str, Any] = {
-        "mean": mean,
-        "std": std,
-        "resize": resize,
-        "crop": crop,
-        "fit": fit,
-        "handwriting": handwriting,
-        "activation": activation,
-        "pool": pool,
-    }
-    print(
-        import_model(
-            file, name, input_shape=input_shape, labels=labels, store=store, promote=promote, **described
-        ).describe()
-    )
+    print(import_model(**flags).describe())
 
 
 def quantize(name: Model, /, *, data: Path, table: TableFlags | None = None, store: StoreFlag = DEFAULT_STORE) -> None:

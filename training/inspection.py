@@ -11,7 +11,6 @@ import safetensors.torch
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from pydantic import TypeAdapter
-from torch import nn
 
 from convserve.engines.onnx import OnnxEngine
 from convserve.errors import InputError
@@ -25,8 +24,7 @@ from convserve.reports.pictures import feature_maps, picture
 from convserve.store.manifest import ONNX, WEIGHTS, Bundle
 from convserve.store.versions import Store
 
-from .networks.layers import Activation, Layer, describe
-from .networks.presets import build
+from .networks.layers import ACTIVATIONS, Layer, build
 
 COLUMN = 560
 ONNX_ACTIVATIONS = {"Relu", "Clip", "LeakyRelu", "PRelu", "Elu", "Sigmoid", "Tanh", "HardSwish", "Gelu", "Softplus"}
@@ -38,14 +36,13 @@ class Stage(NamedTuple):
     output: Array
     parameters: int
     multiply_adds: int
-    is_activation: bool = False
     projection: tuple[int, Array] | None = None  # a max-pool's strongest channel, carried back to the input
 
 
 def inspect(
     name: str, file: str | Path | None = None, *, output: str | Path | None = None, store: str | Path = "model_store"
 ) -> str:
-    """The table of layers. With a file, also write the picture."""
+    """Return the table of layers. With a file, also write the picture."""
     predictor = Predictor(Store(store).find(name), device="cpu")
     bundle = predictor.bundle
     raw, sample = (
@@ -53,15 +50,9 @@ def inspect(
     )
     stages = (_torch_stages if bundle.manifest.layers else _onnx_stages)(bundle, sample)
     rows = [("LAYER", "OUTPUT", "PARAMETERS", "MULTIPLY-ADDS"), ("input", str(list(sample.shape)), "", "")]
-    rows += [
-        (
-            s.name,
-            str(list(s.output.shape)),
-            f"{s.parameters:,}" if s.parameters else "",
-            f"{s.multiply_adds:,}" if s.multiply_adds else "",
-        )
-        for s in stages
-    ]
+    for stage in stages:
+        parameters, work = (f"{count:,}" if count else "" for count in (stage.parameters, stage.multiply_adds))
+        rows.append((stage.name, str(list(stage.output.shape)), parameters, work))
     rows.append(("total", "", f"{sum(s.parameters for s in stages):,}", f"{sum(s.multiply_adds for s in stages):,}"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"{bundle} takes {predictor.contract.describe()}.", ""]
@@ -88,25 +79,15 @@ def _first_sample(predictor: Predictor, file: Path) -> tuple[Raw, Sample]:
 def _torch_stages(bundle: Bundle, sample: Sample) -> list[Stage]:
     layers = TypeAdapter(list[Layer]).validate_python(bundle.manifest.layers)
     network = build(layers, sample.shape)
-    network.load_state_dict(safetensors.torch.load(bundle.read(WEIGHTS)))
+    network.as_stored().load_state_dict(safetensors.torch.load(bundle.read(WEIGHTS)))
     start = x = torch.tensor(sample[None], requires_grad=True)
     stages = []
-    for layer, module in zip([None, *layers], network, strict=True):
+    for name, module in network.parts:
         x = module(x)
-        weights = sum(
-            part.weight.numel() for part in module.modules() if isinstance(part, nn.Conv1d | nn.Conv2d | nn.Linear)
-        )
-        is_max_pool = isinstance(module, nn.MaxPool1d | nn.MaxPool2d | nn.AdaptiveMaxPool1d | nn.AdaptiveMaxPool2d)
-        stages.append(
-            Stage(
-                describe(layer) if layer else "normalise",
-                x[0].detach().numpy(),
-                sum(parameter.numel() for parameter in module.parameters()),
-                weights * math.prod(x.shape[2:]),
-                isinstance(layer, Activation),
-                project(x, start) if is_max_pool else None,
-            )
-        )
+        parameters = sum(tensor.numel() for tensor in module.parameters())
+        weights = sum(tensor.numel() for tensor in module.parameters() if tensor.ndim > 1)
+        projection = project(x, start) if "max pool" in name else None
+        stages.append(Stage(name, x[0].detach().numpy(), parameters, weights * math.prod(x.shape[2:]), projection))
     return stages
 
 
@@ -123,41 +104,27 @@ def project(pooled: torch.Tensor, start: torch.Tensor) -> tuple[int, Array]:
 
 
 def _onnx_stages(bundle: Bundle, sample: Sample) -> list[Stage]:
-    """An imported graph, node by node."""
+    """Run a graph that has no list of layers, and keep what each node gives."""
     model = onnx.load_from_string(bundle.read(ONNX))
     graph = model.graph
-    sizes = {
-        t.name: math.prod(t.dims)
-        for t in graph.initializer
-        if t.data_type == onnx.TensorProto.FLOAT and not t.name.startswith("convserve_")
-    }
-    sizes |= {
-        node.output[0]: sizes[node.input[0]]
-        for node in graph.node
-        if node.op_type == "Identity" and node.input[0] in sizes
-    }
-    nodes = [
-        node
-        for node in graph.node
-        if node.op_type not in ("Constant", "Identity") and not node.output[0].startswith("convserve_")
-    ]
+    weights = [tensor for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT]
+    sizes = {tensor.name: math.prod(tensor.dims) for tensor in weights if not tensor.name.startswith("convserve_")}
+    nodes = []
+    for node in graph.node:
+        if node.op_type == "Identity":
+            sizes[node.output[0]] = sizes.get(node.input[0], 0)
+        elif node.op_type != "Constant" and not node.output[0].startswith("convserve_"):
+            nodes.append(node)
     del graph.output[:]
     graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in nodes)
     outputs = OnnxEngine(model.SerializeToString(), "cpu", 1).all_outputs(sample[None])
     stages = []
     for node, output in zip(nodes, outputs, strict=True):
-        if output.ndim > 1 and len(output) == 1 and output.dtype.kind == "f":
-            weights = sizes.get(node.input[1], 0) if node.op_type in ("Conv", "Gemm", "MatMul") else 0
+        is_feature_map = output.ndim > 1 and len(output) == 1 and output.dtype.kind == "f"
+        if is_feature_map:
+            multiplied = sizes.get(node.input[1], 0) if node.op_type in ("Conv", "Gemm", "MatMul") else 0
             parameters = sum(sizes.get(name, 0) for name in node.input)
-            stages.append(
-                Stage(
-                    node.op_type,
-                    output[0],
-                    parameters,
-                    weights * math.prod(output.shape[2:]),
-                    node.op_type in ONNX_ACTIVATIONS,
-                )
-            )
+            stages.append(Stage(node.op_type, output[0], parameters, multiplied * math.prod(output.shape[2:])))
     return stages
 
 
@@ -173,7 +140,7 @@ def _panels(raw: Raw, sample: Sample, stages: list[Stage]) -> list[list[Panel]]:
         given = picture(np.nan_to_num(raw.values, posinf=0, neginf=0), 200, COLUMN)
     rows = [[("the input", given), (f"the tensor that the model sees {list(sample.shape)}", seen)]]
     for number, (before, stage) in enumerate(pairwise(stages), 2):
-        if stage.is_activation:
+        if stage.name in ACTIVATIONS or stage.name in ONNX_ACTIVATIONS:
             limit = float(np.quantile(np.abs(before.output), 0.995))
             shape = list(stage.output.shape)
             rows.append([

@@ -3,7 +3,8 @@
 import ctypes
 import math
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from convserve.limits import MIB
 
 from .checkpoint import Tensors
 from .data.augment import choose_augmentation
+from .networks.network import Network
 from .optimisers import OPTIMISERS
 from .options import Options
 
@@ -33,11 +35,11 @@ class Step(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, network: nn.Sequential, x: torch.Tensor, y: torch.Tensor, options: Options) -> None:
+    def __init__(self, network: Network, x: torch.Tensor, y: torch.Tensor, options: Options) -> None:
         self._x, self._y, self._options = x, y, options
         is_image = x.ndim == 4
         self._layout = torch.channels_last if is_image and options.optimizer != "lbfgs" else torch.contiguous_format
-        self._model = _pooling_first(network).to(memory_format=self._layout)
+        self._network = network.for_training().to(memory_format=self._layout)
         self._augment = choose_augmentation(options, is_image)
         # Rare classes count for more, but not so much that a few of their samples steer the whole network.
         weights = y.bincount().clamp(min=1).rsqrt()
@@ -46,9 +48,7 @@ class Trainer:
         kind = OPTIMISERS[options.optimizer]
         is_cnn1d = not is_image and options.arch in (None, "cnn1d")  # small and normalised, it takes larger steps
         self._peak_rate = options.lr or kind.learning_rate * (2 if is_cnn1d and options.optimizer == "adamw" else 1)
-        self._new_optimiser: Callable[[], torch.optim.Optimizer] = lambda: kind.build(
-            network.parameters(), self._peak_rate
-        )
+        self._new_optimiser = partial(kind.build, list(network.parameters()), self._peak_rate)
         self._optimiser = self._new_optimiser()
         usual_batch = (128 if len(x) > 20_000 else 64) if is_image else 32
         self.batches = min(math.ceil(len(x) / (options.batch_size or max(usual_batch, kind.least_batch))), len(x) // 2)
@@ -65,7 +65,7 @@ class Trainer:
         while self.epoch < self.epochs:
             # Seeding each epoch by itself lets a resumed run repeat an unbroken one exactly.
             torch.manual_seed(self._options.seed * 1_000_003 + self.epoch)
-            self._model.train()
+            self._network.train()
             accuracies = []
             for index, batch in enumerate(torch.randperm(len(self._x)).tensor_split(self.batches)):
                 loss, accuracy = self._step(batch, self.epoch + (index + 0.5) / self.batches)
@@ -74,15 +74,12 @@ class Trainer:
                     yield Step(loss, accuracy, False)
             self.epoch += 1
             late = accuracies[len(accuracies) // 2 :]
-            if (
-                self._may_extend
-                and self.epoch == math.ceil(self._first_quarter)
-                and 1 - sum(late) / len(late) > HARD_ERROR
-            ):
+            is_hard = 1 - sum(late) / len(late) > HARD_ERROR
+            if self._may_extend and is_hard and self.epoch == math.ceil(self._first_quarter):
                 self.epochs *= 2
             if self.epoch == self.epochs and self.epochs * self.batches < SETTLING_STEPS:
-                update_bn(self._x[torch.randperm(len(self._x))].tensor_split(self.batches), self._model)
-            self._model.eval()
+                update_bn(self._x[torch.randperm(len(self._x))].tensor_split(self.batches), self._network)
+            self._network.eval()
             yield Step(loss, accuracy, True)
 
     def _step(self, batch: torch.Tensor, epoch: float) -> tuple[float, float]:
@@ -92,7 +89,7 @@ class Trainer:
 
         def measure() -> float:
             self._optimiser.zero_grad()
-            logits = self._model(inputs)
+            logits = self._network(inputs)
             losses = functional.cross_entropy(logits, targets, label_smoothing=LABEL_SMOOTHING, reduction="none")
             loss = (losses * self._weights[targets]).mean()
             if not loss.isfinite():
@@ -104,10 +101,8 @@ class Trainer:
         if self._options.optimizer == "lbfgs":
             self._optimiser = self._new_optimiser()  # its curvature estimates hold for one batch only
         if self._options.optimizer != "rprop":  # which sets its own step sizes
-            rising, falling = (
-                2 * epoch / self._first_quarter,
-                (self.epochs - epoch) / (self.epochs - self._first_quarter),
-            )
+            rising = 2 * epoch / self._first_quarter
+            falling = (self.epochs - epoch) / (self.epochs - self._first_quarter)
             self._optimiser.param_groups[0]["lr"] = self._peak_rate * min(1, rising, falling)
         self._optimiser.step(measure)
         return results[0]
@@ -144,12 +139,3 @@ def diverged() -> ConvserveError:
 @torch.no_grad()
 def logits_of(network: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return torch.cat([network(batch) for batch in torch.split(x, 256)])
-
-
-def _pooling_first(network: nn.Sequential) -> nn.Sequential:
-    """The same function, a third faster: ReLU and max-pooling commute, and pooling leaves less to do."""
-    modules = list(network)
-    for index in range(len(modules) - 1):
-        if isinstance(modules[index], nn.ReLU) and isinstance(modules[index + 1], nn.MaxPool1d | nn.MaxPool2d):
-            modules[index], modules[index + 1] = modules[index + 1], modules[index]
-    return nn.Sequential(*modules)

@@ -1,5 +1,6 @@
 """What a run shows while it goes: a progress bar, curves, and TensorBoard logs."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,20 +8,20 @@ import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import Progress
-from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
 from convserve.reports.pictures import feature_maps, picture
 
 from .loop import Trainer, logits_of
-from .networks.layers import Activation, Layer
+from .networks.layers import ACTIVATIONS
+from .networks.network import Network
 
 CURVE_POINTS = 60
 
 
 def watch(
     trainer: Trainer,
-    network: nn.Module,
+    network: Network,
     validation: tuple[torch.Tensor, torch.Tensor],
     curves: dict[str, list[float]],
     folder: Path,
@@ -51,26 +52,26 @@ def watch(
                 recent.clear()
             if result.ends_epoch:
                 remaining = trainer.epochs - trainer.epoch
-                measured = ""
-                if len(y) and remaining % -(-trainer.epochs // 20) == 0:
+                measured, measure_every = "", math.ceil(trainer.epochs / 20)
+                print_every = 5 * measure_every if trainer.epochs > 8 else 1
+                if len(y) and remaining % measure_every == 0:
                     record("validation_accuracy", (logits_of(network, x).argmax(1) == y).float().mean().item())
                     measured = f"  validation {curves['validation_accuracy'][-1]:.2%}"
-                if remaining % (5 * -(-trainer.epochs // 20) if trainer.epochs > 8 else 1) == 0:
+                if remaining % print_every == 0:
                     loss = curves.get("training_loss", [result.loss])[-1]
                     console.print(f"  epoch {trainer.epoch}/{trainer.epochs}  loss {loss:.4f}{measured}")
                 yield
 
 
 @torch.no_grad()
-def log_images(network: nn.Sequential, layers: tuple[Layer, ...], x: torch.Tensor, folder: Path) -> None:
+def log_images(network: Network, x: torch.Tensor, folder: Path) -> None:
+    """Log the samples, and what each activation makes of the first."""
     with SummaryWriter(str(folder), filename_suffix=".images") as board:
-        chosen = x[torch.linspace(0, len(x) - 1, 8).long()]
-        board.add_image(
-            "inputs", np.hstack([np.asarray(picture(sample)) for sample in chosen.cpu().numpy()]), 0, dataformats="HWC"
-        )
-        maps = network[0](chosen[:1])
-        for index, layer in enumerate(layers, 1):
-            maps = network[index](maps)
-            if isinstance(layer, Activation):
+        inputs = np.hstack([np.asarray(picture(sample)) for sample in x.cpu().numpy()])
+        board.add_image("inputs", inputs, 0, dataformats="HWC")
+        maps = x[:1]
+        for index, (name, module) in enumerate(network.parts):
+            maps = module(maps)
+            if name in ACTIVATIONS:
                 sheet = np.asarray(feature_maps(maps[0].cpu().numpy(), 640))
-                board.add_image(f"activations/{index:02}_{layer.name}", sheet, 0, dataformats="HWC")
+                board.add_image(f"activations/{index:02}_{name}", sheet, 0, dataformats="HWC")

@@ -33,8 +33,9 @@ from .data.split import Split, split
 from .exporting.bundles import export
 from .loop import Trainer, diverged, logits_of, tune_process
 from .monitor import log_images, watch
-from .networks.modules import Normalise
-from .networks.presets import build, design
+from .networks.layers import build
+from .networks.network import Network
+from .networks.presets import design
 from .options import Options
 
 SAVE_EVERY_SECONDS = 2
@@ -76,7 +77,7 @@ def train(
     if test:
         check_test_data(locate(test), dataset, settings)
     run = Run(dataset, settings, target, Path(runs) / name, console)
-    run.fit()
+    run.learn()
     validation = run.validate()
     run.finish()
     if examples:
@@ -97,9 +98,7 @@ class Run:
         self._data, self._options, self._device, self._console = data, options, device, console
         self._split: Split = split(data, options.group)
         self._trained_on = self._split.training
-        self._fingerprints = np.frombuffer(b"".join(map(fingerprint, data.samples)), np.uint8).reshape(
-            len(data.rows), -1
-        )
+        self._fingerprints = np.array([np.frombuffer(fingerprint(sample), np.uint8) for sample in data.samples])
         contract = data.contract.model_copy(update={"preprocessing": 1})  # its effect is in the fingerprints
         described = repr((options, contract, data.labels)).encode()
         self._job = hashlib.sha256(described + self._fingerprints.tobytes() + data.targets.tobytes()).hexdigest()
@@ -111,21 +110,20 @@ class Run:
         self._network.to(device)
         self.folder = unfinished or checkpoints.new_run_folder(parent)
 
-    def _begin(self) -> tuple[Checkpoint, nn.Sequential]:
+    def _begin(self) -> tuple[Checkpoint, Network]:
         data = self._data
         torch.manual_seed(self._options.seed)
         arch, layers = design(self._options, data.contract.shape, len(data.labels))
         network = build(layers, data.contract.shape)
         if data.contract.kind == "signal":
-            _fit_normalisation(network[0], data.samples[self._split.training])
+            network.normalise.set(*_mean_and_std(data.samples[self._split.training]))
         # Only the recipe is recorded: column flags may be paths of this machine.
-        how = self._options.model_dump(
-            mode="json", exclude_none=True, exclude={"label", "id", "time", "channels", "group"}
-        )
+        column_flags = {"label", "id", "time", "channels", "group"}
+        how = self._options.model_dump(mode="json", exclude_none=True, exclude=column_flags)
         how |= {"arch": arch, "torch": str(torch.__version__), "split_by": self._split.by}
         return Checkpoint(input=data.contract, labels=data.labels, layers=tuple(layers), training=how), network
 
-    def fit(self) -> None:
+    def learn(self) -> None:
         trainer = self._trainer(self._split.training, self._options)
         if progress := self._state.progress:
             trainer.resume(progress.epoch, progress.epochs, self._optimiser_state)
@@ -153,7 +151,7 @@ class Run:
             return None
         if len(held) >= LEAST_SAMPLES:
             x, y = self._tensors(held)
-            self._state.training["temperature"] = calibrate(self._network, logits_of(self._network, x), y)
+            self._state.training["temperature"] = calibrate(self._network.head, logits_of(self._network, x), y)
         result = self._measure(held)
         self._state.metrics.update({f"validation_{name}": value for name, value in result.metrics.items()})
         self._console.print(f"Validation {result.describe()}")
@@ -172,15 +170,9 @@ class Run:
         self._state.training.update(counts, epochs=self._epochs)
         # Sorted, they say nothing of the samples' order or labels.
         seen = torch.from_numpy(np.unique(self._fingerprints[self._trained_on], axis=0))
-        checkpoints.save(
-            self.folder, self._state.model_copy(update={"progress": None}), self._network, {"fingerprints": seen}
-        )
-        log_images(
-            self._network,
-            self._state.layers,
-            self._tensors(self._trained_on[:: 1 + len(self._trained_on) // 64])[0],
-            self.folder,
-        )
+        finished = self._state.model_copy(update={"progress": None})
+        checkpoints.save(self.folder, finished, self._network, {"fingerprints": seen})
+        log_images(self._network, self._spread(8)[0], self.folder)
         self._console.print(f"Checkpoint and TensorBoard logs: {self.folder}")
 
     def report(self, title: str, validation: Evaluation | None, test: Evaluation | None) -> None:
@@ -188,17 +180,15 @@ class Run:
         if result is None:
             result, kind = self._measure(self._trained_on), "training"
             result.seen_in_training = result.samples
-        write_report(
-            self.folder / "report.html",
-            title,
-            f"Measured on {result.samples:,} {kind} samples.",
-            result,
-            self._state.curves,
-        )
+        note = f"Measured on {result.samples:,} {kind} samples."
+        write_report(self.folder / "report.html", title, note, result, self._state.curves)
         self._console.print(f"Report: {self.folder / 'report.html'}")
 
     def _tensors(self, indices: Array) -> tuple[torch.Tensor, torch.Tensor]:
         return self._on_device(self._data.samples[indices]), self._on_device(self._data.targets[indices])
+
+    def _spread(self, most: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._tensors(self._trained_on[:: math.ceil(len(self._trained_on) / most)])
 
     def _on_device(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device)
@@ -218,15 +208,15 @@ class Run:
 
     def _check_it_learned(self) -> None:
         """A run can blow up and stay finite: its loss ends far above guessing, or its outputs no longer vary."""
-        x, y = self._tensors(self._trained_on[:: 1 + len(self._trained_on) // 512])
+        x, y = self._spread(512)
         logits = logits_of(self._network, x)
         loss = nn.functional.cross_entropy(logits, y)
-        if not loss < 5 * math.log(len(self._data.labels)) or (logits == logits[0]).all():
+        is_near_guessing_or_better = loss < 5 * math.log(len(self._data.labels))  # which NaN is not
+        if not is_near_guessing_or_better or (logits == logits[0]).all():
             raise diverged()
 
 
-def _fit_normalisation(layer: nn.Module, signals: Array) -> None:
-    assert isinstance(layer, Normalise)
+def _mean_and_std(signals: Array) -> tuple[Array, Array]:
     mean, std = signals.mean(axis=(0, 2), dtype=np.float64), signals.std(axis=(0, 2), dtype=np.float64)
     std[std <= np.maximum(1e-7 * np.abs(mean), 1e-15)] = 1  # a constant channel
-    layer.mean[:, 0], layer.std[:, 0] = torch.from_numpy(mean), torch.from_numpy(std)
+    return mean, std

@@ -26,7 +26,7 @@ MOTION = SAMPLES / "BasicMotions_TRAIN.ts"
 
 
 @pytest.fixture
-def fit(tmp_path):
+def trained(tmp_path):
     return functools.partial(train, name="m", store=tmp_path / "store", runs=tmp_path / "runs", quiet=True)
 
 
@@ -35,8 +35,8 @@ def weights(result):
 
 
 @pytest.mark.parametrize(("data", "options"), [(MOTION, {"epochs": 8}), (SAMPLES, {"epochs": 3, "widths": "4,4"})])
-def test_a_resumed_run_equals_an_unbroken_one(fit, tmp_path, monkeypatch, data, options):
-    unbroken = fit(data, **options)
+def test_a_resumed_run_equals_an_unbroken_one(trained, tmp_path, monkeypatch, data, options):
+    unbroken = trained(data, **options)
     step, epochs = Trainer._step, []
 
     def interrupt(self, batch, epoch):
@@ -47,23 +47,23 @@ def test_a_resumed_run_equals_an_unbroken_one(fit, tmp_path, monkeypatch, data, 
     monkeypatch.setattr(run, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(Trainer, "_step", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        fit(data, **options)
+        trained(data, **options)
     (unfinished,) = set((tmp_path / "runs/m").iterdir()) - {unbroken.checkpoint}
     with pytest.raises(ConvserveError, match="unfinished"):
         export(unfinished, "m", tmp_path / "store")
     monkeypatch.setattr(Trainer, "_step", lambda self, batch, epoch: epochs.append(epoch) or step(self, batch, epoch))
-    resumed = fit(data, **options)
+    resumed = trained(data, **options)
     assert epochs[0] > 2 and resumed.checkpoint == unfinished and weights(resumed) == weights(unbroken)
 
 
-def test_the_seed_matters(fit):
-    assert weights(fit(MOTION, epochs=1, seed=1)) != weights(fit(MOTION, epochs=1, seed=2))
+def test_the_seed_matters(trained):
+    assert weights(trained(MOTION, epochs=1, seed=1)) != weights(trained(MOTION, epochs=1, seed=2))
 
 
 @pytest.mark.parametrize("rate", [30, 1e9])
-def test_a_diverged_run_publishes_nothing(fit, tmp_path, rate):
+def test_a_diverged_run_publishes_nothing(trained, tmp_path, rate):
     with pytest.raises(ConvserveError, match="diverged"):
-        fit(MOTION, arch="textbook", optimizer="sgd", lr=rate, epochs=10)
+        trained(MOTION, arch="textbook", optimizer="sgd", lr=rate, epochs=10)
     assert not list((tmp_path / "store").iterdir())
 
 
@@ -75,9 +75,9 @@ def waves(path, counts, seed=0):
 
 
 @pytest.mark.parametrize(("counts", "epochs"), [((1, 1), 100), ((3, 3, 2), 100), ((400, 6), 10)])
-def test_tiny_and_imbalanced_sets(fit, tmp_path, counts, epochs):
+def test_tiny_and_imbalanced_sets(trained, tmp_path, counts, epochs):
     test = waves(tmp_path / "test.npz", [20] * len(counts), seed=1)
-    result = fit(waves(tmp_path / "train.npz", counts), test=test, epochs=epochs)
+    result = trained(waves(tmp_path / "train.npz", counts), test=test, epochs=epochs)
     assert result.test.metrics["worst_recall"] >= 0.8 and result.test.seen_in_training == 0
 
 
@@ -90,7 +90,7 @@ def test_evaluate_knows_training_data(motion, digits):
 
 def test_calibration_finds_the_temperature():
     torch.manual_seed(0)
-    network, x = torch.nn.Sequential(torch.nn.Linear(5, 5)), 3 * torch.randn(5000, 5)
+    network, x = torch.nn.Linear(5, 5), 3 * torch.randn(5000, 5)
     logits = network(x).detach()
     assert calibrate(network, logits, torch.multinomial((logits / 2).softmax(1), 1)[:, 0]) == pytest.approx(2, rel=0.1)
     torch.testing.assert_close(network(x), logits / 2, rtol=0.1, atol=1e-4)
@@ -107,10 +107,10 @@ def test_export_refuses_an_engine_that_mixes_samples():
         prove(engine, inputs, engine(inputs))
 
 
-def test_the_report_and_the_logs(fit, tmp_path, cli):
+def test_the_report_and_the_logs(trained, tmp_path, cli):
     hostile = "<script>alert(1)</script>"
     np.savez(tmp_path / "d.npz", x=np.random.default_rng(0).normal(size=(200, 30)), y=[hostile, "b"] * 100)
-    result = fit(tmp_path / "d.npz", epochs=3)
+    result = trained(tmp_path / "d.npz", epochs=3)
     cli("evaluate", "m", "d.npz", "--store", "store", "--report", "again.html")
     for page in (result.checkpoint / "report.html", tmp_path / "again.html"):
         html = page.read_text()

@@ -14,18 +14,20 @@ from ..options import Options
 
 LEAD_IN_SHARE = 0.4
 SIGNAL_WARP = 0.07
+SHIFTED_SHARE = 0.85  # of the steps; the last ones see the images as they will be served
 
 
 def choose_augmentation(options: Options, is_image: bool) -> Callable[[torch.Tensor, float], torch.Tensor]:
-    """A function of a batch and of how far training has come, from 0 to 1."""
-    change = warp_images if options.handwriting else shift_images if is_image else warp_signals
-    # The last steps see the images as they will be served.
-    until = 0 if not options.augment else 0.85 if change is shift_images else 1
-    return lambda batch, done: change(batch) if done < until else batch
+    """Return a function of a batch and of how far training has come, from 0 to 1."""
+    if not options.augment:
+        return lambda batch, done: batch
+    if is_image and not options.handwriting:
+        return lambda batch, done: shift_images(batch) if done < SHIFTED_SHARE else batch
+    return lambda batch, done: warp_images(batch) if is_image else warp_signals(batch)
 
 
 def shift_images(images: torch.Tensor) -> torch.Tensor:
-    """By whole pixels, which blurs nothing."""
+    """Shift by whole pixels, which blurs nothing."""
     count, _, height, width = images.shape
     reach = max(1, min(height, width) // 14)
     views = functional.pad(images, (reach,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)

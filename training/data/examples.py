@@ -14,7 +14,7 @@ MOST = 12
 
 
 def examples_of(data: Dataset) -> bytes:
-    """The first of each class, as request bodies would hold them."""
+    """Write the first sample of each class as request bodies would hold them."""
     examples = []
     for index in np.unique(data.targets, return_index=True)[1][:MOST]:
         sample, label = np.ascontiguousarray(data.samples[index]), data.labels[data.targets[index]]

@@ -42,7 +42,7 @@ def split(data: Dataset, group: str | None) -> Split:
 
 
 def _draws(data: Dataset, group: str | None) -> tuple[Array, str]:
-    """A number from 0 to 1 for each sample, the same for all of a group."""
+    """Return a number from 0 to 1 for each sample, the same for all of a group."""
     if group:
         names = _named_groups(data, group)
         if len(set(names)) < 2:
@@ -88,7 +88,7 @@ def _hash(key: bytes) -> float:
 
 
 def _outline(image: Array) -> bytes:
-    """Which cells of a coarse grid are lighter than the median."""
+    """Record which cells of a coarse grid are lighter than the median."""
     grey = image.mean(axis=0)
     height, width = grey.shape[0] // 6, grey.shape[1] // 6
     cells = grey[: 6 * height, : 6 * width].reshape(6, height, 6, width).mean(axis=(1, 3))
@@ -96,7 +96,7 @@ def _outline(image: Array) -> bytes:
 
 
 def _held_groups(draws: Array, targets: Array, share: float, least_groups: int) -> set[float]:
-    """Those whose draw is below the share, corrected where chance leaves a class with too few or too many."""
+    """Hold out the draws below the share, then correct where chance leaves a class with too few or too many."""
     classes = [np.unique(draws[targets == target]).tolist() for target in np.unique(targets)]
     held = {draw for groups in classes for draw in groups if draw < share}
     for groups in classes:
@@ -111,7 +111,7 @@ def _held_groups(draws: Array, targets: Array, share: float, least_groups: int) 
 
 
 def _overlapping(data: Dataset, held: Array) -> Array:
-    """The windows that share a step with a held-out one."""
+    """Mark the windows that share a step with a held-out one."""
     touched = np.zeros(len(held), bool)
     if isinstance(data.contract, SignalContract) and data.contract.windows:
         length, stride = data.contract.shape[1], data.contract.windows.stride

@@ -1,15 +1,13 @@
 """A checkpoint to a published bundle. Both formats are proved against the eager network first."""
 
-import logging
-import warnings
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxscript.optimizer
 import torch
-from torch import nn
 
 from convserve.engines import Engine
 from convserve.engines.onnx import OnnxEngine
@@ -32,7 +30,7 @@ from convserve.store.versions import Publication, Store, check_name
 
 from .. import checkpoint as checkpoints
 from ..checkpoint import Checkpoint
-from ..networks.modules import ExportableAdaptivePool
+from ..networks.network import Network
 from . import rewriting, torchscript
 from .timing import time_graphs
 
@@ -43,11 +41,7 @@ WORTH_A_FILE = 0.92
 
 
 def export(
-    checkpoint: str | Path,
-    name: str,
-    store: str | Path = "model_store",
-    *,
-    promote: bool = True,
+    checkpoint: str | Path, name: str, store: str | Path = "model_store", *, promote: bool = True
 ) -> Publication:
     """Publish a checkpoint as the next version of `name`."""
     check_name(name)
@@ -61,7 +55,7 @@ def export(
 
 
 def publish_network(
-    network: nn.Sequential,
+    network: Network,
     saved: Checkpoint,
     files: dict[str, bytes],
     name: str,
@@ -70,20 +64,20 @@ def publish_network(
     promote: bool,
     version: str | None = None,
 ) -> Publication:
-    probe = probe_around(network[0].get_buffer("mean").numpy(), network[0].get_buffer("std").numpy())
+    probe = probe_around(network.normalise.mean.numpy(), network.normalise.std.numpy())
     inputs = probe.inputs(saved.input.shape, max(PROVED_BATCHES))
-    example = torch.from_numpy(inputs[:2])  # torch.export would freeze a batch axis of size 1
+    example = torch.from_numpy(inputs[:2])
     with torch.inference_mode():
         logits = network(torch.from_numpy(inputs)).numpy()
     files = files | {
-        ONNX: _to_onnx(_exportable(network, example), example),
+        ONNX: onnxscript.optimizer.optimize(torchscript.to_onnx(network, example)).SerializeToString(),
         TORCHSCRIPT: torchscript.trace(network, example),
-        WEIGHTS: checkpoints.to_safetensors(network.state_dict()),
+        WEIGHTS: checkpoints.to_safetensors(network.as_stored().state_dict()),
     }
     threads = torch.get_num_threads()
     prove(OnnxEngine(files[ONNX], "cpu", threads), inputs, logits)
     prove(TorchScriptEngine(files[TORCHSCRIPT], "cpu", threads), inputs, logits)
-    if faster := _faster_graph(network, files[ONNX], inputs, logits):
+    if faster := faster_graph(files[ONNX], inputs, logits):
         files[CPU_ONNX] = faster
     described = saved.model_dump(include={"input", "labels", "layers", "metrics", "training"}, mode="json")
     return store.publish(name, manifest_of(files, probe, logits, **described), files, promote=promote, version=version)
@@ -104,58 +98,28 @@ def prove(engine: Engine, inputs: Array, logits: Array) -> None:
     alone = np.concatenate([engine(inputs[index : index + 1]) for index in range(7)])
     comparisons.append(("for a sample alone and in a batch", alone, together[:7]))
     for case, got, expected in comparisons:
-        # Logits are compared too, since probabilities near 0 and 1 would hide a difference.
-        if got.shape != expected.shape or not (
-            np.abs(softmax(got) - softmax(expected)).max() <= TOLERANCE
-            and np.abs(got - expected).max() <= 5 * TOLERANCE * max(1, np.abs(expected).max())
-        ):
+        if got.shape != expected.shape or not _agree(got, expected):
             raise ConvserveError(f"{engine.description} gives other answers {case}, so nothing was published.")
+
+
+def _agree(logits: Array, expected: Array) -> bool:
+    """Logits are compared too, since probabilities near 0 and 1 would hide a difference."""
+    logits_agree = np.abs(logits - expected).max() <= 5 * TOLERANCE * max(1, np.abs(expected).max())
+    return bool(logits_agree and np.abs(softmax(logits) - softmax(expected)).max() <= TOLERANCE)
 
 
 def probe_around(mean: Array, std: Array) -> Probe:
     return Probe(low=tuple((mean - std).ravel().tolist()), high=tuple((mean + std).ravel().tolist()))
 
 
-def _faster_graph(network: nn.Sequential, plain: bytes, inputs: Array, logits: Array) -> bytes | None:
-    """A rewritten graph, if one gives the same answers and is clearly faster on this machine."""
+def faster_graph(plain: bytes, inputs: Array, logits: Array) -> bytes | None:
+    """Return a rewritten graph, if one gives the same answers and is clearly faster on this machine."""
     proved = []
-    for graph in rewriting.candidates(network, inputs.shape[1:]):
+    for graph in rewriting.candidates(plain):
         with suppress(ConvserveError):
             prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
             proved.append(graph)
+    if not proved:
+        return None
     plain_cost, *costs = (speed.cost for speed in time_graphs([plain, *proved], inputs))
-    return proved[int(np.argmin(costs))] if costs and min(costs) < WORTH_A_FILE * plain_cost else None
-
-
-@torch.no_grad()
-def _exportable(network: nn.Sequential, x: torch.Tensor) -> nn.Sequential:
-    """The same function, with stand-ins for the modules that ONNX lacks."""
-    modules = []
-    for module in network:
-        before, x = x, module(x)
-        if type(module).__name__.startswith("Adaptive"):
-            module = ExportableAdaptivePool(before.shape[2:], x.shape[2:], is_max="Max" in type(module).__name__)
-        elif isinstance(module, nn.RReLU):
-            module = nn.LeakyReLU((module.lower + module.upper) / 2)
-        modules.append(module)
-    return nn.Sequential(*modules).eval()
-
-
-def _to_onnx(network: nn.Module, example: torch.Tensor) -> bytes:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            network,
-            (example,),
-            dynamo=True,
-            dynamic_shapes=({0: "batch"},),
-            input_names=["input"],
-            output_names=["logits"],
-            opset_version=18,
-            verbose=False,
-        )
-    assert program
-    model = program.model_proto
-    for node in model.graph.node:
-        del node.metadata_props[:]  # stack traces, with paths of the training machine
-    return bytes(model.SerializeToString())
+    return proved[int(np.argmin(costs))] if min(costs) < WORTH_A_FILE * plain_cost else None

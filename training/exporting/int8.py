@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import onnx
+import onnxscript.optimizer
 from onnxruntime import quantization
 
 from convserve.errors import ConvserveError, InputError
@@ -12,17 +13,19 @@ from convserve.items import Array
 from convserve.limits import MAX_BATCH
 from convserve.store.manifest import CPU_ONNX, ONNX, Bundle
 
+from .rewriting import in_opset
+
 WEIGHTED = ("Conv", "Gemm", "MatMul")
 NARROW = 8  # a convolution with fewer input channels is slower in int8
 
 
 def int8_graphs(bundle: Bundle, samples: Array) -> list[bytes]:
-    """The plain graph in int8, and the rewritten one with int8 dense layers. Which is faster depends on the CPU."""
+    """Quantise the plain graph, and the dense layers of the rewritten one. Which is faster depends on the CPU."""
     graphs = []
     for file, operators in [(ONNX, WEIGHTED), (CPU_ONNX, ("Gemm",))]:
         if file in bundle.manifest.files:
-            model = onnx.load_from_string(bundle.read(file))
-            _lift_constants(model.graph)
+            # This also makes every weight an initializer, which is the only place where the quantiser looks.
+            model = onnxscript.optimizer.optimize(onnx.load_from_string(bundle.read(file)))
             if nodes := _nodes_to_quantize(model, operators, at_least_one=file == ONNX):
                 graphs.append(_in_int8(model, nodes, samples, bundle.manifest.batch_limit or MAX_BATCH))
     if not graphs:
@@ -30,22 +33,15 @@ def int8_graphs(bundle: Bundle, samples: Array) -> list[bytes]:
     return graphs
 
 
-def _lift_constants(graph: onnx.GraphProto) -> None:
-    """The quantiser looks for weights among the initializers only."""
-    for node in [node for node in graph.node if node.op_type == "Constant" and node.attribute[0].name == "value"]:
-        graph.initializer.append(node.attribute[0].t)
-        graph.initializer[-1].name = node.output[0]
-        graph.node.remove(node)
-
-
 def _nodes_to_quantize(model: onnx.ModelProto, operators: tuple[str, ...], at_least_one: bool) -> list[str]:
-    """Not the last layer if there is another, since 256 levels of logits would make probabilities coarse."""
+    """Spare the last layer if there is another, since 256 levels of logits would make probabilities coarse."""
     weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
     for index, node in enumerate(model.graph.node):
         node.name = f"{node.op_type}_{index}"
     weighted = [node for node in model.graph.node if node.op_type in operators and node.input[1] in weights]
     chosen = [node for node in weighted[:-1] if node.op_type != "Conv" or weights[node.input[1]][1] >= NARROW]
-    chosen = chosen or weighted[-1:] * at_least_one
+    if at_least_one and not chosen:
+        chosen = weighted[-1:]
     quantized = {node.output[0] for node in chosen}
     for node in model.graph.node:
         if node.op_type in ("Relu", "MaxPool") and node.input[0] in quantized:
@@ -64,10 +60,7 @@ def _in_int8(model: onnx.ModelProto, nodes: list[str], samples: Array, batch: in
     logging.disable(logging.WARNING)  # advice to preprocess the graph, through the root logger
     try:
         with tempfile.TemporaryDirectory() as folder:
-            if (
-                next(opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")) < 13
-            ):  # the first with a scale per channel
-                model = onnx.version_converter.convert_version(model, 13)
+            model = in_opset(model, 13)  # the first with a scale per channel
             quantization.quantize_static(
                 model,
                 Path(folder, ONNX),

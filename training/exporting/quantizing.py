@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from convserve.engines import Engine, InSmallBatches, within_limit
+from convserve.engines import InSmallBatches, within_limit
 from convserve.engines.onnx import OnnxEngine
 from convserve.errors import ConvserveError, InputError
 from convserve.inputs.chunks import fit_chunks
@@ -29,14 +29,6 @@ from .timing import Speed, time_graphs
 
 MOST_ACCURACY_LOST, LEAST_AGREEMENT = 0.002, 0.995
 CALIBRATION_SAMPLES, LEAST_CHECKED = 512, 50
-
-
-@dataclass
-class Trial:
-    graph: bytes
-    engine: Engine
-    correct: int = 0
-    agreed: int = 0
 
 
 @dataclass(frozen=True)
@@ -77,45 +69,33 @@ def quantize(
     original = Predictor(bundle, device="cpu")
     path, flags = Path(locate(Path(data))), ColumnFlags.parse(label, id, time, channels, rows)
     calibration = _calibration(original, path, flags)
-    trials = [
-        Trial(graph, within_limit(OnnxEngine(graph, "cpu", 1), bundle))
-        for graph in int8_graphs(bundle, np.array(list(calibration.values())))
-    ]
-    checked = correct = 0
+    graphs = int8_graphs(bundle, np.array(list(calibration.values())))
+    engines = [original.engine, *(within_limit(OnnxEngine(graph, "cpu", 1), bundle) for graph in graphs)]
+    checked, correct, agreed = 0, np.zeros(len(engines), int), np.zeros(len(engines), int)
     for samples, labels in _batches(original, path, flags, calibration):
-        expected = original.engine(samples).argmax(axis=1)
-        checked, correct = checked + len(samples), correct + int((expected == labels).sum())
-        for trial in trials:
-            found = trial.engine(samples).argmax(axis=1)
-            trial.correct += int((found == labels).sum())
-            trial.agreed += int((found == expected).sum())
-    if checked < LEAST_CHECKED or not correct:
-        problem = f"only {checked} samples to check on" if correct or not checked else "none of the model's labels"
+        found = np.array([engine(samples).argmax(axis=1) for engine in engines])
+        checked += len(samples)
+        correct += (found == labels).sum(axis=1)
+        agreed += (found == found[0]).sum(axis=1)
+    if checked < LEAST_CHECKED or not correct[0]:
+        problem = "none of the model's labels" if checked and not correct[0] else f"only {checked} samples to check on"
         raise InputError(f"{data} has {problem}. Give labelled data like the model's, ideally 1,000 samples or more.")
-    sound = [
-        t
-        for t in trials
-        if correct - t.correct <= MOST_ACCURACY_LOST * checked and t.agreed >= LEAST_AGREEMENT * checked
-    ]
-    if not sound:
-        best = max(trials, key=lambda trial: trial.agreed)
+    float32_accuracy, accuracy, agreement = correct[0] / checked, correct[1:] / checked, agreed[1:] / checked
+    keeps_accuracy = correct[0] - correct[1:] <= MOST_ACCURACY_LOST * checked
+    sound = np.flatnonzero(keeps_accuracy & (agreement >= LEAST_AGREEMENT))
+    if not len(sound):
         raise ConvserveError(
-            f"Nothing was published. In int8, accuracy goes from {correct / checked:.2%} to "
-            f"{best.correct / checked:.2%} and {best.agreed / checked:.2%} of labels agree, on {checked:,} "
+            f"Nothing was published. In int8, accuracy goes from {float32_accuracy:.2%} to "
+            f"{accuracy[agreement.argmax()]:.2%} and {agreement.max():.2%} of labels agree, on {checked:,} "
             f"samples. It may fall by {100 * MOST_ACCURACY_LOST:g} points, and {LEAST_AGREEMENT:.1%} must agree."
         )
     inputs = bundle.manifest.probe.inputs(original.contract.shape, bundle.manifest.batch_limit or MAX_BATCH)
     served = bundle.read(CPU_ONNX if CPU_ONNX in bundle.manifest.files else ONNX)
-    before, *speeds = time_graphs([served, *(trial.graph for trial in sound)], inputs)
-    speed, best = min(zip(speeds, sound, strict=True), key=lambda pair: pair[0].batched)
-    figures = {
-        "accuracy": best.correct / checked,
-        "float32_accuracy": correct / checked,
-        "agreement": best.agreed / checked,
-    }
-    return Quantized(
-        _publish(bundle, best, figures, Store(store)), checked, speed=speed, float32_speed=before, **figures
-    )
+    before, *speeds = time_graphs([served, *graphs], inputs)
+    best = min(sound, key=lambda index: speeds[index].batched)
+    figures = {"accuracy": accuracy[best], "float32_accuracy": float32_accuracy, "agreement": agreement[best]}
+    publication = _publish(bundle, graphs[best], figures, Store(store))
+    return Quantized(publication, checked, speed=speeds[best], float32_speed=before, **figures)
 
 
 def _labelled(predictor: Predictor, path: Path, flags: ColumnFlags) -> Iterator[tuple[Sample, str]]:
@@ -132,7 +112,7 @@ def _labelled(predictor: Predictor, path: Path, flags: ColumnFlags) -> Iterator[
 
 
 def _calibration(predictor: Predictor, path: Path, flags: ColumnFlags) -> dict[bytes, Sample]:
-    """At most a quarter of the data. Hashes choose, so the order of the data does not matter."""
+    """Choose at most a quarter of the data. Hashes decide, so the order of the data does not matter."""
     count = 0
 
     def hashed() -> Iterator[tuple[bytes, Sample]]:
@@ -154,15 +134,14 @@ def _batches(
         yield np.array([sample for sample, _ in batch]), np.array([classes.get(label, -1) for _, label in batch])
 
 
-def _publish(original: Bundle, trial: Trial, figures: dict[str, float], store: Store) -> Publication:
-    manifest = original.manifest
+def _publish(original: Bundle, graph: bytes, figures: dict[str, float], store: Store) -> Publication:
+    manifest, engine = original.manifest, within_limit(OnnxEngine(graph, "cpu", 1), original)
     inputs = manifest.probe.inputs(manifest.input.shape, MAX_BATCH)
-    logits, alone = trial.engine(inputs), InSmallBatches(trial.engine, 1)(inputs)
+    logits, alone = engine(inputs), InSmallBatches(engine, 1)(inputs)
     if np.abs(logits - alone).max() > PROBE_TOLERANCE["int8"] * max(1, np.abs(logits).max()):
         raise ConvserveError("In int8, a sample's answer depends on its batch, so nothing was published.")
-    files = {ONNX: trial.graph} | {
-        file: original.read(file) for file in manifest.files.keys() & {FINGERPRINTS, EXAMPLES}
-    }
+    kept = manifest.files.keys() & {FINGERPRINTS, EXAMPLES}
+    files = {ONNX: graph} | {file: original.read(file) for file in kept}
     described = manifest.model_dump(include={"input", "labels", "batch_limit"})
     metrics = {f"quantized_{name}": value for name, value in figures.items()}
     training = {"quantized_from": original.version}

@@ -15,7 +15,7 @@ PATIENCE_SECONDS = 1
 
 
 class Speed(NamedTuple):
-    """Seconds a sample, on one core."""
+    """Both figures are seconds a sample, on one core."""
 
     alone: float
     batched: float
@@ -27,7 +27,7 @@ class Speed(NamedTuple):
 
 
 def time_graphs(graphs: list[bytes], inputs: Array) -> list[Speed]:
-    """The best of alternating rounds, which a busy machine disturbs least."""
+    """Keep the best of alternating rounds, which a busy machine disturbs least."""
     engines, best = [OnnxEngine(graph, "cpu", 1) for graph in graphs], np.full((len(graphs), 2), np.inf)
     deadline = time.perf_counter() + PATIENCE_SECONDS
     for done in range(ROUNDS):

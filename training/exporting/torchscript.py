@@ -5,6 +5,7 @@ import warnings
 import zipfile
 from typing import Any
 
+import onnx
 import torch
 from torch import nn
 
@@ -13,11 +14,11 @@ jit: Any = torch.jit
 
 def trace(network: nn.Module, example: torch.Tensor) -> bytes:
     with warnings.catch_warnings(action="ignore"):  # what a trace gets wrong, the proof against eager finds
-        return _saved(jit.trace(network, example))
+        return _saved(jit.trace(network, example, check_trace=False))
 
 
 def chain(*modules: nn.Module) -> bytes:
-    """Scripted, which keeps the branches and loops of a loaded module."""
+    """Script the modules, which keeps the branches and loops of a loaded module."""
     with warnings.catch_warnings(action="ignore"):
         return _saved(jit.script(nn.Sequential(*modules).eval()))
 
@@ -28,24 +29,18 @@ def load(content: bytes) -> nn.Module:
     return module
 
 
-def to_onnx(module: nn.Module, example: torch.Tensor) -> bytes:
-    """Only the older exporter reads TorchScript."""
+def to_onnx(module: nn.Module, example: torch.Tensor) -> onnx.ModelProto:
+    """The exporter that traces is ten times as quick as the one built on torch.export, and alone reads TorchScript."""
     stream: Any = io.BytesIO()
+    names: dict[str, Any] = {"input_names": ["input"], "output_names": ["logits"]}
+    free_axes = {"input": {0: "batch"}, "logits": {0: "batch"}}
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            module,
-            (example,),
-            stream,
-            dynamo=False,
-            input_names=["x"],
-            dynamic_axes={"x": {0: "batch"}},
-            opset_version=17,
-        )
-    return bytes(stream.getvalue())
+        torch.onnx.export(module, (example,), stream, dynamo=False, dynamic_axes=free_axes, opset_version=18, **names)
+    return onnx.load_from_string(stream.getvalue())
 
 
 def _saved(module: nn.Module) -> bytes:
-    """Without the debug records, which hold stack traces with paths of the training machine."""
+    """Leave out the debug records, which hold stack traces with paths of the training machine."""
     whole, stripped = io.BytesIO(), io.BytesIO()
     jit.save(module, whole)
     with zipfile.ZipFile(whole) as source, zipfile.ZipFile(stripped, "w") as target:

@@ -25,7 +25,7 @@ from ..networks.modules import Normalise
 from ..options import ActivationName, PoolName
 from . import onnx_graphs
 from .lenets import lenet
-from .model_files import Foreign, read_labels, read_model
+from .model_files import ModelFile, read_labels, read_model
 
 Numbers = str | float | Sequence[float] | None
 STOCK_HANDLER = "image_classifier"
@@ -51,17 +51,17 @@ def import_model(
     promote: bool = True,
 ) -> Publication:
     """Publish ONNX, TorchScript, a LeNet's state_dict or a .mar. The keywords are the flags of `convserve import`."""
-    foreign = read_model(Path(file))
-    if not (name := name or foreign.name):
+    found = read_model(Path(file))
+    if not (name := name or found.name):
         raise InputError("Name the model with --name.")
     check_name(name)
     if labels:
-        foreign.labels = read_labels(Path(labels))
-    if foreign.handler == STOCK_HANDLER:
+        found.labels = read_labels(Path(labels))
+    if found.handler == STOCK_HANDLER:
         mean, std = STOCK_MEAN if mean is None else mean, STOCK_STD if std is None else std
         if not input_shape:
             resize, crop = resize or STOCK_RESIZE, crop or STOCK_CROP
-    hint = f" The archive's handler, {foreign.handler}, is never run, so say what it did." if foreign.handler else ""
+    hint = f" The archive's handler, {found.handler}, is never run, so say what it did." if found.handler else ""
     if not (input_shape or crop):
         raise InputError(f"Give --input-shape, as C,L for signals, or as C,H,W with --mean and --std for images.{hint}")
     contract = _contract(input_shape or f"3,{crop},{crop}", resize, crop, fit, handwriting)
@@ -71,19 +71,16 @@ def import_model(
             f"For none, pass --mean 0 --std 1.{hint}"
         )
     normalise = Normalise(contract.shape)
-    normalise.mean[:], normalise.std[:] = (
-        _per_channel("mean", mean, 0, normalise),
-        _per_channel("std", std, 1, normalise),
-    )
+    normalise.set(_per_channel("mean", mean, 0, contract.shape[0]), _per_channel("std", std, 1, contract.shape[0]))
     if not (normalise.std > 0).all():
         raise InputError("--std must be above 0.")
     origin = {"imported_from": Path(file).name}
-    if isinstance(foreign.model, dict):
-        layers, network = lenet(foreign.model, contract.shape, activation, pool)
-        network[0] = normalise.eval()
-        classes = int(network[-1].get_parameter("bias").numel())
-        saved = Checkpoint(input=contract, labels=_labels(foreign, classes), layers=layers, training=dict(origin))
-        return publish_network(network, saved, {}, name, Store(store), promote=promote, version=foreign.version)
+    if isinstance(found.model, dict):
+        layers, network = lenet(found.model, contract.shape, activation, pool)
+        network.normalise.load_state_dict(normalise.state_dict())
+        classes = network.head.out_features
+        saved = Checkpoint(input=contract, labels=_labels(found, classes), layers=layers, training=dict(origin))
+        return publish_network(network, saved, {}, name, Store(store), promote=promote, version=found.version)
 
     if activation or pool:
         raise InputError("--activation and --pool are for a state_dict. This file records its own.")
@@ -91,10 +88,10 @@ def import_model(
     if contract.kind == "image":
         probe = probe_around(np.array(0.5), np.array(0.5))
     inputs = probe.inputs(contract.shape, PROVED_SAMPLES)
-    files, logits, batch_limit = _convert(foreign.model, normalise, inputs)
-    described = {"input": contract, "labels": _labels(foreign, logits.shape[1]), "metrics": {}, "training": origin}
+    files, logits, batch_limit = _convert(found.model, normalise, inputs)
+    described = {"input": contract, "labels": _labels(found, logits.shape[1]), "metrics": {}, "training": origin}
     manifest = manifest_of(files, probe, logits, batch_limit=batch_limit, **described)
-    return Store(store).publish(name, manifest, files, promote=promote, version=foreign.version)
+    return Store(store).publish(name, manifest, files, promote=promote, version=found.version)
 
 
 def _numbers(flag: str, given: Numbers) -> list[float]:
@@ -127,19 +124,19 @@ def _contract(
     return ImageContract.model_validate(fields)
 
 
-def _per_channel(flag: str, given: Numbers, default: float, normalise: Normalise) -> torch.Tensor:
+def _per_channel(flag: str, given: Numbers, default: float, channels: int) -> list[float]:
     values = _numbers(flag, default if given is None else given)
-    if len(values) not in (1, len(normalise.mean)):
-        raise InputError(f"--{flag} has {len(values)} numbers for {len(normalise.mean)} channels.")
-    return torch.tensor(values).reshape(-1, *normalise.mean.shape[1:])
+    if len(values) not in (1, channels):
+        raise InputError(f"--{flag} has {len(values)} numbers for {channels} channels.")
+    return values
 
 
-def _labels(foreign: Foreign, classes: int) -> tuple[str, ...]:
+def _labels(found: ModelFile, classes: int) -> tuple[str, ...]:
     if classes < 2:
         raise InputError("The model gives one number per sample. It must give one per class.")
-    if foreign.labels is not None and len(foreign.labels) != classes:
-        raise InputError(f"There are {len(foreign.labels)} labels, but the model has {classes} outputs.")
-    return tuple(foreign.labels or map(str, range(classes)))
+    if found.labels is not None and len(found.labels) != classes:
+        raise InputError(f"There are {len(found.labels)} labels, but the model has {classes} outputs.")
+    return tuple(found.labels or map(str, range(classes)))
 
 
 class _Logits(nn.Module):
@@ -154,13 +151,11 @@ class _Logits(nn.Module):
 def _convert(
     model: onnx.ModelProto | nn.Module, normalise: Normalise, inputs: Array
 ) -> tuple[dict[str, bytes], Array, int | None]:
-    """The bundle's model files, the original's logits for each input alone, and any limit on the batch."""
+    """Return the bundle's model files, the original's logits for each input alone, and any limit on the batch."""
     shape = inputs.shape[1:]
     try:
         source = (
-            model
-            if isinstance(model, onnx.ModelProto)
-            else onnx.load_from_string(torchscript.to_onnx(model, torch.from_numpy(inputs[:1])))
+            model if isinstance(model, onnx.ModelProto) else torchscript.to_onnx(model, torch.from_numpy(inputs[:1]))
         )
         graph = onnx_graphs.adapted(source, shape, normalise.mean.numpy(), normalise.std.numpy())
         original = (

@@ -7,8 +7,8 @@ from torch import nn
 from convserve.errors import InputError
 
 from ..checkpoint import Tensors
-from ..networks.layers import Activation, Conv, Dense, Flatten, Layer, Pool
-from ..networks.presets import build
+from ..networks.layers import Activation, Conv, Dense, Layer, Plain, Pool, build
+from ..networks.network import Network
 from ..options import ActivationName, PoolName
 
 CLASSIC, LENET_5 = (20, 50, 500), (6, 16, 120, 84)
@@ -16,7 +16,7 @@ CLASSIC, LENET_5 = (20, 50, 500), (6, 16, 120, 84)
 
 def lenet(
     state: Tensors, shape: tuple[int, ...], activation: ActivationName | None, pool: PoolName | None
-) -> tuple[tuple[Layer, ...], nn.Sequential]:
+) -> tuple[tuple[Layer, ...], Network]:
     pairs = [
         (value, state.get(key.removesuffix("weight") + "bias"))
         for key, value in state.items()
@@ -45,12 +45,12 @@ def lenet(
         )
     bend, shrink = Activation(name=activation or "relu"), Pool(name=pool or "max")
     layers: list[Layer] = [Conv(width=widths[0], kernel=5, padding=padding), bend, shrink]
-    layers += [Conv(width=widths[1], kernel=5), bend, shrink, Flatten()]
+    layers += [Conv(width=widths[1], kernel=5), bend, shrink, Plain(kind="flatten")]
     for width in widths[2:]:
         layers += [Dense(width=width), bend]
     layers.append(Dense(width=len(ordered[-1][0])))
     network = build(layers, shape)
-    weighted = [module for module in network if isinstance(module, nn.Conv2d | nn.Linear)]
+    weighted = [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
     for module, (weight, bias) in zip(weighted, ordered, strict=True):
         module.load_state_dict({"weight": weight.reshape(module.weight.shape), "bias": bias})  # LeNet-5's C5 is dense
     return tuple(layers), network

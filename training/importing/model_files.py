@@ -31,7 +31,7 @@ NUMPY_NUMBERS: list[Any] = [
 
 
 @dataclass
-class Foreign:
+class ModelFile:
     model: onnx.ModelProto | nn.Module | Tensors
     name: str | None = None
     version: str | None = None
@@ -39,23 +39,23 @@ class Foreign:
     handler: str | None = None
 
 
-def read_model(path: Path) -> Foreign:
+def read_model(path: Path) -> ModelFile:
     members = _members(path)
     if "MAR-INF/MANIFEST.json" in members:
         return _read_mar(path)
     content = path.read_bytes()
     try:
         if any(member.endswith("/constants.pkl") for member in members):
-            return Foreign(torchscript.load(content))
+            return ModelFile(torchscript.load(content))
         if members or content.startswith(b"\x80\x02"):
             with torch.serialization.safe_globals(NUMPY_NUMBERS):
-                return Foreign(_state_dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)))
+                return ModelFile(_state_dict(torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)))
         if content[8:9] == b"{":
-            return Foreign(safetensors.torch.load(content))
+            return ModelFile(safetensors.torch.load(content))
         model = onnx.load(path, format="protobuf")  # with any external weight files beside it
         if not model.graph.node:
             raise ValueError("it has no graph")
-        return Foreign(model)
+        return ModelFile(model)
     except Exception as error:  # each loader has its own error types
         if "Weights only load failed" in str(error):
             raise InputError(
@@ -96,7 +96,7 @@ def _state_dict(loaded: Any) -> Tensors:
     raise ValueError("it holds no tensors")
 
 
-def _read_mar(path: Path) -> Foreign:
+def _read_mar(path: Path) -> ModelFile:
     with zipfile.ZipFile(path) as archive, tempfile.TemporaryDirectory() as scratch:
         if sum(member.file_size for member in archive.infolist()) > LARGEST_ARCHIVE:
             raise InputError(f"{path.name} unpacks to more than 2 GiB.")
@@ -115,7 +115,7 @@ def _read_mar(path: Path) -> Foreign:
             raise InputError(
                 f"{path.name} has no serialized model. Only its handler can load it, and that is never run."
             )
-        return Foreign(
+        return ModelFile(
             read_model(weights).model,
             described.get("modelName"),
             str(described.get("modelVersion", "1.0")),

@@ -1,5 +1,6 @@
-"""Edits that give a foreign ONNX graph the interface of ours: any batch of [N,C,...] in, logits out."""
+"""Edits that give an imported ONNX graph the interface of ours: any batch of [N,C,...] in, logits out."""
 
+import copy
 import math
 
 import numpy as np
@@ -21,13 +22,13 @@ def only_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
 
 
 def declared_shape(model: onnx.ModelProto) -> tuple[int, ...]:
-    """Of one sample. A free axis is 0."""
+    """Return the shape of one sample, in which a free axis is 0."""
     return tuple(max(0, axis.dim_value) for axis in only_input(model).type.tensor_type.shape.dim[1:])
 
 
 def adapted(original: onnx.ModelProto, shape: tuple[int, ...], mean: Array, std: Array) -> onnx.ModelProto:
     """Normalise first, arrange the axes as the graph wants them, and keep only its first output."""
-    model = _copy(original)
+    model = copy.deepcopy(original)
     graph, entry, wanted = model.graph, only_input(model), declared_shape(model)
     constants = {"convserve_mean": mean, "convserve_std": std}
 
@@ -58,7 +59,7 @@ def adapted(original: onnx.ModelProto, shape: tuple[int, ...], mean: Array, std:
 
 def ending_in_logits(original: onnx.ModelProto, gives_probabilities: bool) -> onnx.ModelProto:
     """Log-probabilities serve as logits, so a log-softmax needs nothing and a softmax needs a logarithm."""
-    model = _copy(original)
+    model = copy.deepcopy(original)
     graph = model.graph
     graph.node.append(helper.make_node("Flatten", [graph.output[0].name], ["convserve_flat"]))
     graph.output[0].name = "convserve_flat"
@@ -72,7 +73,7 @@ def ending_in_logits(original: onnx.ModelProto, gives_probabilities: bool) -> on
 
 def with_free_batch(original: onnx.ModelProto) -> onnx.ModelProto:
     """Make each reshape to [1, ...] keep its input's first axis. The caller must prove the result."""
-    model = _copy(original)
+    model = copy.deepcopy(original)
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
@@ -84,9 +85,3 @@ def with_free_batch(original: onnx.ModelProto) -> onnx.ModelProto:
                 graph.initializer.append(numpy_helper.from_array(np.array([0, *target[1:]]), node.input[1]))
                 del node.attribute[:]  # allowzero would turn "keep" into "empty"
     return model
-
-
-def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    return copy

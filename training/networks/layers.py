@@ -1,21 +1,24 @@
 """A network is stored as a list of these layers, so a checkpoint opens whatever the presets become."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import nn
 
+from convserve.errors import InputError
 from convserve.store.contract import Stored
 
 from ..options import ActivationName, PoolName
-from .modules import Differences, GlobalAverage, Parallel
+from .modules import AdaptivePool, Differences, GlobalAverage, Parallel, Threshold
+from .network import Network, Part
 
 Shape = tuple[int, ...]
 
 ACTIVATIONS: dict[ActivationName, Callable[[], nn.Module]] = {
-    "threshold": partial(nn.Threshold, 0.1, 0.0),
+    "threshold": Threshold,
     "relu": nn.ReLU,
     "hardtanh": nn.Hardtanh,
     "relu6": nn.ReLU6,
@@ -40,8 +43,6 @@ POOLS: dict[PoolName, tuple[Callable[[Any], nn.Module], Callable[[Any], nn.Modul
     "max": (nn.MaxPool1d, nn.MaxPool2d),
     "average": (nn.AvgPool1d, nn.AvgPool2d),
     "lp": (partial(nn.LPPool1d, 2), partial(nn.LPPool2d, 2)),
-    "adaptive_max": (nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d),
-    "adaptive_average": (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d),
 }
 
 
@@ -58,34 +59,25 @@ class Conv(Stored):
 
     def build(self, shape: Shape) -> nn.Module:
         kind = nn.Conv1d if len(shape) == 2 else nn.Conv2d
-        dilations = self.dilations[: self.width] if self.padding == "same" and self.kernel % 2 else self.dilations[:1]
-        branches = [
-            kind(
-                shape[0],
-                len(range(index, self.width, len(dilations))),
-                self.kernel,
-                self.stride,
-                dilation * (self.kernel // 2) if self.padding == "same" else self.padding,
-                dilation,
-                bias=self.bias,
-            )
-            for index, dilation in enumerate(dilations)
-        ]
+        keeps_size = self.padding == "same" and self.kernel % 2 == 1
+        dilations = self.dilations[: self.width if keeps_size else 1]
+        branches = []
+        for index, dilation in enumerate(dilations):
+            share = len(range(index, self.width, len(dilations)))
+            padding = dilation * (self.kernel // 2) if self.padding == "same" else self.padding
+            branches.append(kind(shape[0], share, self.kernel, self.stride, padding, dilation, bias=self.bias))
         return branches[0] if len(branches) == 1 else Parallel(branches)
 
 
-class Difference(Stored):
-    kind: Literal["differences"] = "differences"
+class Plain(Stored):
+    """These layers have nothing to set."""
+
+    kind: Literal["differences", "batch_norm", "global_average", "flatten"]
 
     def build(self, shape: Shape) -> nn.Module:
-        return Differences()
-
-
-class BatchNorm(Stored):
-    kind: Literal["batch_norm"] = "batch_norm"
-
-    def build(self, shape: Shape) -> nn.Module:
-        return (nn.BatchNorm2d if len(shape) == 3 else nn.BatchNorm1d)(shape[0])
+        if self.kind == "batch_norm":
+            return nn.BatchNorm2d(shape[0]) if len(shape) == 3 else nn.BatchNorm1d(shape[0])
+        return {"differences": Differences(), "global_average": GlobalAverage(), "flatten": nn.Flatten()}[self.kind]
 
 
 class Activation(Stored):
@@ -104,24 +96,10 @@ class Pool(Stored):
     size: PositiveInt = 2
 
     def build(self, shape: Shape) -> nn.Module:
-        kind = POOLS[self.name][len(shape) - 2]
-        if self.name.startswith("adaptive"):
-            return kind(tuple(max(1, side // self.size) for side in shape[1:]))
-        return kind(self.size)
-
-
-class GlobalPool(Stored):
-    kind: Literal["global_average"] = "global_average"
-
-    def build(self, shape: Shape) -> nn.Module:
-        return GlobalAverage()
-
-
-class Flatten(Stored):
-    kind: Literal["flatten"] = "flatten"
-
-    def build(self, shape: Shape) -> nn.Module:
-        return nn.Flatten()
+        if self.name in POOLS:
+            return POOLS[self.name][len(shape) - 2](self.size)
+        sides = tuple(max(1, side // self.size) for side in shape[1:])
+        return AdaptivePool(shape[1:], sides, is_max=self.name == "adaptive_max")
 
 
 class Dense(Stored):
@@ -132,9 +110,7 @@ class Dense(Stored):
         return nn.Linear(shape[0], self.width)
 
 
-Layer = Annotated[
-    Conv | Difference | BatchNorm | Activation | Pool | GlobalPool | Flatten | Dense, Field(discriminator="kind")
-]
+Layer = Annotated[Conv | Plain | Activation | Pool | Dense, Field(discriminator="kind")]
 
 
 def describe(layer: Layer) -> str:
@@ -144,3 +120,21 @@ def describe(layer: Layer) -> str:
     if isinstance(layer, Pool):
         return f"{layer.name} pool {layer.size}"
     return layer.name if isinstance(layer, Activation) else layer.kind.replace("_", " ")
+
+
+@torch.no_grad()
+def build(layers: Sequence[Layer], shape: Shape) -> Network:
+    """Each layer takes its input size from a sample passed through those before it. The last one is the head."""
+    parts, sample = [], torch.zeros(1, *shape)
+    trail = ["The input is too small for this network:", f"  input: {list(shape)}"]
+    for layer in layers:
+        module = layer.build(tuple(sample.shape[1:])).eval()
+        try:
+            sample = module(sample)
+        except RuntimeError:
+            advice = "Use a larger --size or --window, more --padding, or smaller --kernels or --strides."
+            raise InputError("\n".join([*trail, f"  {describe(layer)}: nothing is left", advice])) from None
+        parts.append(Part(describe(layer), module))
+        trail.append(f"  {describe(layer)}: {list(sample.shape[1:])}")
+    assert isinstance(module, nn.Linear)
+    return Network(shape, parts[:-1], module)

@@ -1,8 +1,8 @@
-"""The few modules that torch does not have."""
+"""The few modules that torch lacks, or that it cannot export."""
 
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
-from torch.nn import functional
 
 
 class Normalise(nn.Module):
@@ -19,13 +19,18 @@ class Normalise(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return (x - self.mean) / self.std
 
+    def set(self, mean: ArrayLike, std: ArrayLike) -> None:
+        """Each argument is one number, or one for each channel."""
+        self.mean.view(-1)[:] = torch.tensor(mean)
+        self.std.view(-1)[:] = torch.tensor(std)
+
 
 class Differences(nn.Module):
-    """A signal beside its slope and its curvature, which a small network is slow to find by itself."""
+    """Puts a signal beside its slope and its curvature, which a small network is slow to find by itself."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        slope = functional.pad(x[..., 1:] - x[..., :-1], (1, 0))
-        curvature = functional.pad(slope[..., 1:] - slope[..., :-1], (0, 1))
+        slope = x - torch.cat([x[..., :1], x[..., :-1]], 2)
+        curvature = torch.cat([slope[..., 1:], slope[..., -1:]], 2) - slope
         return torch.cat([x, slope, curvature], 1)
 
 
@@ -39,22 +44,27 @@ class GlobalAverage(nn.Module):
         return x.mean(tuple(range(2, x.ndim)))
 
 
-class ExportableAdaptivePool(nn.Module):
+class Threshold(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * (x > 0.1)
+
+
+class AdaptivePool(nn.Module):
     """ONNX has no adaptive pooling. For a known input size, it is a gather and a reduction along each axis."""
 
     def __init__(self, inputs: tuple[int, ...], outputs: tuple[int, ...], is_max: bool) -> None:
         super().__init__()
-        self._is_max, self._outputs = is_max, outputs
+        self._is_max = is_max
         for axis, (size, count) in enumerate(zip(inputs, outputs, strict=True)):
-            starts, ends = torch.arange(count) * size // count, -(-(torch.arange(count) + 1) * size // count)
-            indices = starts[:, None] + torch.arange(int((ends - starts).max()))
-            self.register_buffer(f"weights{axis}", (indices < ends[:, None]) / (ends - starts)[:, None])
-            self.register_buffer(f"indices{axis}", indices.minimum(ends[:, None] - 1).flatten())
+            bounds = torch.arange(count + 1)[:, None].double() * size / count
+            starts, ends = bounds[:-1].floor().long(), bounds[1:].ceil().long()
+            indices = starts + torch.arange(int((ends - starts).max()))
+            self.register_buffer(f"weights{axis}", (indices < ends) / (ends - starts), persistent=False)
+            self.register_buffer(f"indices{axis}", indices.minimum(ends - 1), persistent=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        for axis, count in enumerate(self._outputs):
-            windows = x.transpose(2 + axis, -1).index_select(-1, self.get_buffer(f"indices{axis}"))
-            windows = windows.unflatten(-1, (count, -1))  # type: ignore[no-untyped-call]
+        for axis in range(x.ndim - 2):
+            windows = x.transpose(2 + axis, -1)[..., self.get_buffer(f"indices{axis}")]
             pooled = windows.amax(-1) if self._is_max else (windows * self.get_buffer(f"weights{axis}")).sum(-1)
             x = pooled.transpose(2 + axis, -1)
         return x

@@ -1,18 +1,13 @@
 """The architectures, sized by the data and adjusted by the options."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
-
-import torch
-from torch import nn
 
 from convserve.errors import InputError
 
 from ..options import Architecture, Options, PoolName
-from .layers import Activation, BatchNorm, Conv, Dense, Difference, Flatten, GlobalPool, Layer, Pool, Shape, describe
-from .modules import Normalise
+from .layers import Activation, Conv, Dense, Layer, Plain, Pool, Shape
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,7 @@ def lenet(shape: Shape) -> Preset:
 
 
 def cnn2d(shape: Shape) -> Preset:
-    """LeNet's plan with 3x3 kernels, batch norm and widths that fill vector registers."""
+    """This is LeNet's plan with 3x3 kernels, batch norm and widths that fill vector registers."""
     width = 16 if shape[0] == 1 else 32
     halvings = round(math.log2(min(shape[1:]) / 3.5))
     pool_sizes = tuple(2 if halvings > turn else 1 for turn in (2, 3, 1, 0))
@@ -45,7 +40,7 @@ def cnn2d(shape: Shape) -> Preset:
 
 
 def cnn1d(shape: Shape) -> Preset:
-    """Filters at several scales, pooled down to about 32 steps so that the last ones see the whole signal."""
+    """Filters work at several scales. Pooling to about 32 steps lets the last ones see the whole signal."""
     halvings = max(0, round(math.log2(shape[1] / 32)))
     return Preset(
         widths=(32, 64, 64, 96),
@@ -84,44 +79,18 @@ def design(options: Options, shape: Shape, classes: int) -> tuple[Architecture, 
         if len(changes.get(flag, ())) > len(preset.widths):
             raise InputError(f"--{flag} has more entries than the {len(preset.widths)} convolutions. Set --widths too.")
 
-    activation: list[Layer] = [*[BatchNorm()] * preset.batch_norm, Activation(name=options.activation)]
-    layers: list[Layer] = [Difference(), BatchNorm()] if arch == "cnn1d" else []
+    norm: list[Layer] = [Plain(kind="batch_norm")] if preset.batch_norm else []
+    activation = [*norm, Activation(name=options.activation)]
+    layers: list[Layer] = [Plain(kind="differences"), *norm] if arch == "cnn1d" else []
     for index, width in enumerate(preset.widths):
         columns: Any = (preset.kernels, preset.strides, preset.padding, preset.dilations, preset.pool_sizes)
         kernel, stride, padding, dilations, pool_size = (values[min(index, len(values) - 1)] for values in columns)
-        layers.append(
-            Conv(
-                width=width,
-                kernel=kernel,
-                stride=stride,
-                padding=padding,
-                dilations=dilations,
-                bias=not preset.batch_norm,
-            )
-        )
+        geometry = {"kernel": kernel, "stride": stride, "padding": padding, "dilations": dilations}
+        layers.append(Conv(width=width, bias=not preset.batch_norm, **geometry))
         pooling: list[Layer] = [Pool(name=preset.pool, size=pool_size)] if pool_size > 1 else []
         # Pooling first leaves cnn2d's batch norm a quarter of the work.
         layers += pooling + activation if arch == "cnn2d" else activation + pooling
-    layers.append(GlobalPool() if arch == "cnn1d" else Flatten())
+    layers.append(Plain(kind="global_average" if arch == "cnn1d" else "flatten"))
     if preset.dense:
         layers += [Dense(width=preset.dense), *activation]
     return arch, [*layers, Dense(width=classes)]
-
-
-def build(layers: Sequence[Layer], shape: Shape) -> nn.Sequential:
-    """Each layer takes its input size from a sample passed through the layers before it."""
-    network = nn.Sequential(Normalise(shape))
-    sample = torch.zeros(1, *shape)
-    trail = [f"  input: {list(shape)}"]
-    for layer in layers:
-        network.append(layer.build(tuple(sample.shape[1:])).eval())
-        try:
-            with torch.no_grad():
-                sample = network[-1](sample)
-        except RuntimeError:
-            raise InputError(
-                "\n".join(["The input is too small for this network:", *trail, f"  {describe(layer)}: nothing is left"])
-                + "\nUse a larger --size or --window, more --padding, or smaller --kernels or --strides."
-            ) from None
-        trail.append(f"  {describe(layer)}: {list(sample.shape[1:])}")
-    return network.eval()

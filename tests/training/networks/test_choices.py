@@ -7,10 +7,10 @@ import onnx
 import pytest
 import torch
 from convserve.training import train
-from convserve.training.networks.layers import ACTIVATIONS, POOLS
-from convserve.training.networks.presets import PRESETS, build, design
+from convserve.training.networks.layers import ACTIVATIONS, Pool, build
+from convserve.training.networks.presets import PRESETS, design
 from convserve.training.optimisers import OPTIMISERS
-from convserve.training.options import CHOICES, Options
+from convserve.training.options import CHOICES, Options, PoolName
 
 import convserve
 from convserve.errors import InputError
@@ -29,7 +29,7 @@ def easy(tmp_path_factory):
 
 CASES = [("signal", {"activation": name}) for name in ACTIVATIONS]
 CASES += [("image", {"optimizer": name, "arch": "cnn2d"}) for name in OPTIMISERS]
-CASES += [(kind, {"pool": name}) for name in POOLS for kind in ("signal", "image")]
+CASES += [(kind, {"pool": name}) for name in get_args(PoolName) for kind in ("signal", "image")]
 CASES += [("image", {"arch": name}) for name in ("lenet", "cnn2d", "linear")]
 CASES += [("signal", {"arch": name}) for name in ("cnn1d", "linear")]
 CASES += [("image", {"widths": "4,6", "kernels": "5,3", "strides": "1,2", "padding": 2, "dense": 0})]
@@ -46,8 +46,17 @@ def test_each_choice_trains_and_exports(easy, tmp_path, kind, choice):
 
 
 def test_the_tables_cover_the_options():
-    for table, option in [(PRESETS, "arch"), (ACTIVATIONS, "activation"), (POOLS, "pool"), (OPTIMISERS, "optimizer")]:
+    for table, option in [(PRESETS, "arch"), (ACTIVATIONS, "activation"), (OPTIMISERS, "optimizer")]:
         assert set(table) == set(get_args(CHOICES[option]))
+
+
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize("shape", [(2, 37), (2, 1), (3, 21, 25), (1, 8, 9)])
+def test_adaptive_pools_are_those_of_torch(kind, shape):
+    x = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+    pooled = Pool(name=f"adaptive_{kind.replace('avg', 'average')}", size=3).build(shape)(x)
+    reference = getattr(torch.nn.functional, f"adaptive_{kind}_pool{len(shape) - 1}d")
+    torch.testing.assert_close(pooled, reference(x, [max(1, side // 3) for side in shape[1:]]))
 
 
 def network(shape, **options):
@@ -56,12 +65,12 @@ def network(shape, **options):
 
 def test_lenet_is_the_classic_one():
     lenet = network((1, 28, 28), arch="lenet")
-    assert [type(module).__name__ for module in lenet[1:]] == (
+    assert [type(module).__name__ for module in (*lenet.body, lenet.head)] == (
         ["Conv2d", "ReLU", "MaxPool2d"] * 2 + ["Flatten", "Linear", "ReLU", "Linear"]
     )
     shapes = [tuple(weight.shape) for weight in lenet.parameters()][::2]
     assert shapes == [(20, 1, 5, 5), (50, 20, 5, 5), (500, 800), (10, 500)]
-    assert lenet[0](torch.tensor([0.0, 1.0])).flatten().tolist() == [-1, 1]
+    assert lenet.normalise(torch.tensor([0.0, 1.0])).flatten().tolist() == [-1, 1]
 
 
 @pytest.mark.parametrize(
