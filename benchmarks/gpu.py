@@ -52,10 +52,9 @@ def main() -> None:
         for size in (1, 32):
             batches = np.random.default_rng(size).random((CALLS, size, *ours.contract.shape), np.float32)
             for batch in batches[:20]:  # also lets the JIT optimise
-                for run in (ours.engine, plain):
-                    np.testing.assert_allclose(
-                        run(batch), on_cpu.engine(batch), atol=1e-4 if run is ours.engine else 1e-2
-                    )
+                expected = on_cpu.engine(batch)["logits"]
+                np.testing.assert_allclose(ours.engine(batch)["logits"], expected, atol=1e-4)
+                np.testing.assert_allclose(plain(batch), expected, atol=1e-2)
             mine, theirs = np.transpose(
                 [[microseconds(run, batches) for run in (ours.engine, plain)] for _ in range(ROUNDS)]
             )

@@ -65,12 +65,11 @@ if __name__ in ("__main__", "__mp_main__"):
         class WithOurDecoders(Worker):
             def __init__(self):
                 import convserve
-                from convserve.inputs.fitting import fit_request
 
                 super().__init__()
                 ours = convserve.load(Path(folder).parent.name, Path(folder).parent.parent, device="cpu")
-                self.deserialize = lambda body: ours.unpack(bytes(body))
-                self.forward = lambda raws: self.model.answers(fit_request(raws, ours.contract))
+                self.deserialize = lambda body: ours.read(bytes(body))
+                self.forward = lambda requests: self.model.answers([items[0].value for items in ours.prepare(requests)])
 
         if __name__ == "__main__":
             server = mosec.Server()

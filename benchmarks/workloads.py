@@ -11,7 +11,8 @@ from PIL import Image
 
 import convserve
 from convserve import samples
-from convserve.inputs.datasets import read_idx
+from convserve.reading.options import ReadOptions
+from convserve.reading.sources import read
 
 HOME = Path(os.environ.get("BENCHMARK_HOME", "runs/benchmarks")).resolve()
 STORE = HOME / "store"
@@ -32,7 +33,7 @@ def made(name: str, make) -> Path:
 
 
 def digits() -> list:
-    return [record.read() for record in read_idx(DIGITS / "train-images-idx3-ubyte.gz")]
+    return [item.value for item in read(DIGITS, ReadOptions(labelled=True, split="train"))]
 
 
 def signals(count: int, seed: int = 0):

@@ -1,7 +1,24 @@
 """Errors that a user can mend. Each class owns its HTTP status and its TorchServe type name."""
 
+import gzip
 import json
+import lzma
 import reprlib
+import tarfile
+import zipfile
+import zlib
+
+# The standard library raises these for a compressed file or an archive that is damaged.
+DAMAGE = (
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+    tarfile.TarError,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    NotImplementedError,
+    UnicodeDecodeError,
+)
 
 
 def json_line(value: object) -> bytes:
@@ -24,6 +41,10 @@ class InputError(ConvserveError, ValueError):
 
     def at(self, place: str) -> "InputError":
         return self.__class__(f"{place}: {self}")
+
+
+class LayoutError(InputError):
+    """The user must say more about the tables, so skipping this one would not help."""
 
 
 class LimitError(InputError):

@@ -1,22 +1,32 @@
 """Which pixels or time steps drove an answer, found by hiding patches of the input in turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from convserve.answers import Answers
 from convserve.errors import LimitError
 from convserve.items import Array, Sample
 from convserve.limits import MAX_BATCH, Limits
 
 PATCHES_ACROSS = {2: 16, 3: 7}  # by a sample's number of axes; patches overlap by half
 REPLY_VALUES = 2_000_000
-Model = Callable[[list[Sample]], Array]
+Probabilities = Callable[[list[Sample]], Array]
 SMALLEST = np.finfo(np.float32).smallest_subnormal
 
 
-def explanation(sample: Sample, probabilities: Array, model: Model) -> dict[str, Any]:
+def explanations(samples: list[Sample], model: Probabilities, labels: Sequence[str]) -> list[dict[str, Any]]:
+    answers = Answers(labels, model(samples))
+    return [
+        {"label": answer.label, "probabilities": answer.ranking, "input": np.ascontiguousarray(sample)}
+        | {"importance": _importance(sample, row, model)}
+        for sample, answer, row in zip(samples, answers, answers.probabilities, strict=True)
+    ]
+
+
+def _importance(sample: Sample, probabilities: Array, model: Probabilities) -> Array:
     """The importance of a pixel or step is how far the answer's log-odds fall when the patches over it are hidden.
 
     A hidden patch takes its channel's median, which in most inputs is the background.
@@ -37,7 +47,8 @@ def explanation(sample: Sample, probabilities: Array, model: Model) -> dict[str,
     for patch, fall in zip(patches, odds[0] - np.concatenate(odds[1:]), strict=True):
         total[patch] += fall
         covers[patch] += 1
-    return {"input": np.ascontiguousarray(sample), "importance": (total / covers).round(4)}
+    importance: Array = (total / covers).round(4)
+    return importance
 
 
 def check_count(count: int, shape: tuple[int, ...], limits: Limits) -> None:

@@ -1,17 +1,16 @@
 """Flags that several commands share."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from convserve.engines import Device, Format
-from convserve.store.contract import Rows
+from convserve.reading.options import TableFlags
 
 DEFAULT_STORE = Path("model_store")
 
-Model = Annotated[str, Parameter(help="NAME, or NAME:VERSION.")]
+ModelName = Annotated[str, Parameter(help="NAME, or NAME:VERSION.")]
 StoreFlag = Annotated[Path, Parameter(env_var="CONVSERVE_STORE", help="The folder of published models.")]
 DeviceFlag = Annotated[Device, Parameter(env_var="CONVSERVE_DEVICE", help="auto takes a GPU if torch finds one.")]
 FormatFlag = Annotated[
@@ -19,16 +18,4 @@ FormatFlag = Annotated[
 ]
 
 
-@Parameter(name="*", group="Tables")
-@dataclass(frozen=True)
-class TableFlags:
-    label: str | None = None
-    """The label column, by name or by position from 0."""
-    id: str | None = None
-    """Columns that identify a sample or a recording, separated by commas."""
-    time: str | None = None
-    """The time column."""
-    channels: str | None = None
-    """The columns to read, in the model's order, separated by commas."""
-    rows: Rows | None = None
-    """What a row is, where that is ambiguous."""
+Tables = Annotated[TableFlags | None, Parameter(name="*", group="Tables")]

@@ -1,47 +1,31 @@
-"""The one path: unpack -> fit -> batch -> engine -> probabilities -> reply."""
+"""The one path: read -> items -> preprocess -> samples -> engine -> outputs -> answers."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from convserve.answers import TOP_K, Answer, Answers, as_reply
 from convserve.cpus import cpu_budget
-from convserve.engines import Format, open_engine, within_limit
-from convserve.errors import BundleError, InputError
-from convserve.explanation import Model, explanation
-from convserve.inputs.chunks import Row, fit_chunks
-from convserve.inputs.fitting import fit_request, samples_in
-from convserve.inputs.payloads import Unpacker
-from convserve.inputs.python_values import unpack_python
-from convserve.inputs.raw import ColumnFlags, Fitted, Reading, Unpacked
-from convserve.inputs.readers import read
-from convserve.items import Sample
+from convserve.engines import Format, check_probe, open_engine
+from convserve.errors import InputError
+from convserve.explanation import check_count, explanations
+from convserve.items import Array, Item, Sample
 from convserve.limits import MAX_BATCH, Limits
+from convserve.preprocessing import preprocessor_for
+from convserve.preprocessing.preprocessor import refusal
+from convserve.reading.formats import read_item
+from convserve.reading.options import ReadOptions, TableFlags
+from convserve.reading.python_values import read_python
+from convserve.reading.sources import read
 from convserve.store.manifest import Bundle
-
-TOP_K = 5
-PROBE_TOLERANCE = {"float32": 1e-3, "int8": 2e-2}  # another CPU may round an int8 value the other way
-
-Ranking: TypeAlias = dict[str, float]
-Answer: TypeAlias = "Ranking | dict[str, str] | list[Answer]"
-
-
-def softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    exponentials: NDArray[np.float32] = np.exp(logits - logits.max(axis=1, keepdims=True))
-    exponentials /= exponentials.sum(axis=1, keepdims=True)
-    return exponentials
-
-
-def best_first(probabilities: NDArray[np.float32], count: int) -> NDArray[np.intp]:
-    """Each row's likeliest classes. Of equal ones, the earlier comes first."""
-    return (-probabilities).argsort(axis=1, kind="stable")[:, :count]
 
 
 class Predictor:
-    """One version of a model, checked and ready. Threads may share it."""
+    """One version of a model, checked and ready. Threads may share it. A server gives it the `limits` of a request."""
 
     def __init__(
         self,
@@ -52,72 +36,104 @@ class Predictor:
         threads: int | None = None,
         limits: Limits | None = None,
     ) -> None:
-        self.bundle = bundle
-        self.contract = bundle.manifest.input
-        self.labels = bundle.manifest.labels
+        self.bundle, self.contract, self.labels = bundle, bundle.manifest.input, bundle.manifest.labels
         self.limits = limits or Limits.for_own_files()
-        self.engine = within_limit(open_engine(bundle, format, device, threads or min(cpu_budget(), 4)), bundle)
-        self.unpack = Unpacker(self.reading())
-        self._check_probe()
+        self.options = ReadOptions.for_model(self.contract, self.labels, limits=self.limits, is_request=bool(limits))
+        self.preprocessor = preprocessor_for(self.contract)
+        self.engine = open_engine(bundle, format, device, threads or min(cpu_budget(), 4))
+        check_probe(self.engine, bundle)
 
     def predict(self, x: Any, top_k: int = TOP_K) -> Any:
-        """{label: probability}, best first, for a path, bytes, a PIL image, an array or a dict of columns.
+        """Return {label: probability}, best first, for a path, bytes, a PIL image, an array or a dict of columns.
 
         A list of those, a batch axis, several rows or a long log gives a list.
         """
         if top_k < 1:
             raise InputError("top_k must be at least 1.")
-        fitted = self.fit(unpack_python(x, self.unpack))
-        return self.reply(fitted, iter(self.rank(self.probabilities(samples_in(fitted)), top_k)))
+        items, answers = self.answer(read_python(x, self.options))
+        return as_reply(items, iter(answers.rankings(top_k)))
 
     def explain(self, x: Any) -> Any:
-        """As `predict`, but each answer is a dict of `label`, `probabilities`, `input` and `importance`."""
-        fitted = self.fit(unpack_python(x, self.unpack))
-        return self.explanations(fitted, self.probabilities(samples_in(fitted)), self.probabilities)
+        """Answer as `predict` does, but with a dict of `label`, `probabilities`, `input` and `importance` each."""
+        [items] = self.prepare([list(read_python(x, self.options))])
+        if isinstance(items, InputError):
+            raise items
+        return as_reply(items, iter(self.explain_items(items)))
 
-    def explanations(self, fitted: Fitted, probabilities: NDArray[np.float32], model: Model) -> Any:
-        """`model` scores the copies of a sample that have a patch hidden."""
-        explained = (
-            {"label": next(iter(ranking)), "probabilities": ranking} | explanation(sample, row, model)
-            for sample, row, ranking in zip(samples_in(fitted), probabilities, self.rank(probabilities), strict=True)
-        )
-        return self.reply(fitted, explained)
+    def read(self, payload: Any) -> list[Item]:
+        """Read a request's body, or a value from its JSON. No pixel is decoded, so the cost can be known first."""
+        items, count = [], 0
+        for item in read_item(Item("", payload), self.options):
+            if item.error:
+                raise refusal([item]) or item.error
+            items.append(item)
+            count += self.preprocessor.count(item)
+            if count > self.limits.max_samples:
+                self.limits.check("max_samples", count, "samples")
+        return items
 
-    def fit(self, unpacked: Unpacked) -> Fitted:
-        return fit_request(unpacked, self.contract)
+    def count(self, items: list[Item]) -> int:
+        return sum(map(self.preprocessor.count, items))
 
-    def probabilities(self, samples: Sequence[Sample]) -> NDArray[np.float32]:
-        """A row per sample, in the order of `labels`."""
-        logits = [self.engine(np.array(samples[i : i + MAX_BATCH])) for i in range(0, len(samples), MAX_BATCH)]
-        return softmax(logits[0] if len(logits) == 1 else np.concatenate(logits))
+    def cost(self, items: list[Item]) -> int:
+        return sum(map(self.preprocessor.cost, items))
 
-    def rank(self, probabilities: NDArray[np.float32], top_k: int = TOP_K) -> list[Ranking]:
-        labels = self.labels
-        best = best_first(probabilities, top_k).tolist()
-        return [{labels[i]: row[i] for i in order} for order, row in zip(best, probabilities.tolist(), strict=True)]
+    def prepare(self, requests: list[list[Item]]) -> list[list[Item] | InputError]:
+        """Prepare the items of several requests together. A bad sample fails only its own request."""
+        prepared = iter(self.preprocessor.prepare([item for items in requests for item in items]))
+        outcomes: list[list[Item] | InputError] = []
+        for items in requests:
+            results = next(prepared) if len(items) == 1 else [result for _ in items for result in next(prepared)]
+            is_one_good_sample = len(results) == 1 and not results[0].error
+            outcomes.append(results if is_one_good_sample else refusal(results) or results)
+        return outcomes
 
-    @classmethod
-    def reply(cls, fitted: Fitted, rankings: Iterator[dict[str, Any]]) -> Answer:
-        """Put the next rankings where a request's samples stood."""
-        if isinstance(fitted, list):
-            return [cls.reply(item, rankings) for item in fitted]
-        return {"error": str(fitted)} if isinstance(fitted, InputError) else next(rankings)
+    def run(self, samples: Sequence[Sample]) -> Answers:
+        if 0 < len(samples) <= MAX_BATCH:
+            return Answers.of_outputs(self.engine(np.array(samples)), self.bundle.manifest)
+        batches = [samples[start : start + MAX_BATCH] for start in range(0, len(samples), MAX_BATCH)]
+        return Answers.joined(self.labels, list(map(self.run, batches)))
 
-    def reading(self, flags: ColumnFlags | None = None, labelled: bool = False) -> Reading:
-        return Reading(self.contract, self.limits, self.labels, flags or ColumnFlags(), labelled)
+    def answer(self, items: Iterable[Item]) -> tuple[list[Item], Answers]:
+        """Answer one request of any size. Each chunk's samples are let go once it has run."""
+        results, answers = [], []
+        for chunk in self.preprocessor.stream(items):
+            answers.append(self.run([item.value for item in chunk if not item.error]))
+            for item in chunk:
+                item.value = None
+            results += chunk
+        if error := refusal(results):
+            raise error
+        return results, answers[0] if len(answers) == 1 else Answers.joined(self.labels, answers)
+
+    def samples(
+        self, source: str | Path, flags: TableFlags | None = None, *, labelled: bool = False
+    ) -> Iterator[list[Item]]:
+        """Read and prepare a file, folder, archive or URI, a chunk at a time."""
+        options = replace(self.options, flags=flags or TableFlags(), labelled=labelled)
+        return self.preprocessor.stream(read(source, options), cpu_budget())
 
     def stream(
-        self, path: Path, flags: ColumnFlags | None = None, *, labelled: bool = False
-    ) -> Iterator[tuple[Row, Ranking | InputError]]:
-        """Every sample of a file or folder with its answer, a chunk at a time."""
-        for chunk in fit_chunks(read(path, self.reading(flags, labelled)), self.contract):
-            samples = [row.sample for row in chunk if not isinstance(row.sample, InputError)]
-            rankings = iter(self.rank(self.probabilities(samples)) if samples else ())
-            for row in chunk:
-                yield row, row.sample if isinstance(row.sample, InputError) else next(rankings)
+        self, source: str | Path, flags: TableFlags | None = None, *, labelled: bool = False
+    ) -> Iterator[tuple[Item, Answer | None]]:
+        """Yield every sample of a source with its answer, or with None if it has an error."""
+        for chunk in self.samples(source, flags, labelled=labelled):
+            answers = iter(self.run([item.value for item in chunk if not item.error]))
+            for item in chunk:
+                yield item, None if item.error else next(answers)
+
+    def explain_items(
+        self, items: list[Item], model: Callable[[list[Sample]], Array] | None = None
+    ) -> list[dict[str, Any]]:
+        """Explain each prepared sample. A TorchServe handler passes its own `model`, which gives probabilities."""
+        model = model or (lambda samples: self.run(samples).probabilities)
+        samples = [item.value for item in items if not item.error]
+        if self.options.is_request:
+            check_count(len(samples), self.contract.shape, self.limits)
+        return explanations(samples, model, self.labels)
 
     def warm_up(self) -> float:
-        """Run the batch sizes that engines optimise lazily. Returns the seconds that a full batch takes."""
+        """Run the batch sizes that engines optimise lazily, and return the seconds that a full batch takes."""
         inputs = self.bundle.manifest.probe.inputs(self.contract.shape, MAX_BATCH)
         seconds = []
         for size in (1, 1, 1, 7, 7, MAX_BATCH, MAX_BATCH, MAX_BATCH):
@@ -125,16 +141,3 @@ class Predictor:
             self.engine(inputs[:size])
             seconds.append(time.perf_counter() - start)
         return min(seconds[-3:])
-
-    def _check_probe(self) -> None:
-        probe = self.bundle.manifest.probe
-        expected = np.array(probe.logits)
-        logits = self.engine(probe.inputs(self.contract.shape, len(expected)))
-        if logits.shape != (len(expected), len(self.labels)):
-            raise BundleError(f"{self.bundle} lists {len(self.labels)} labels, but has {logits.shape[1]} outputs.")
-        tolerance = PROBE_TOLERANCE[self.bundle.manifest.precision]
-        if not np.abs(logits - expected).max() <= tolerance * max(1, np.abs(expected).max()):
-            raise BundleError(
-                f"{self.bundle} gives other answers with {self.engine.description} than when it was "
-                "exported. Try another --format or --device, or export it again."
-            )

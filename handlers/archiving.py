@@ -14,7 +14,7 @@ from convserve.errors import InputError
 from convserve.limits import MAX_BATCH
 from convserve.store.manifest import CPU_ONNX, MANIFEST, ONNX, TORCHSCRIPT, Bundle
 
-RUNTIME_PACKAGES = ("store", "engines", "inputs")
+RUNTIME_PACKAGES = ("store", "engines", "reading", "preprocessing")
 HANDLER_MODULES = ("__init__", "base", "envelope", "image", "vector")
 HANDLERS = {"image": "convserve.handlers.image", "signal": "convserve.handlers.vector"}
 CUSTOM_HANDLER = "custom_handler.py"
@@ -22,10 +22,10 @@ CUSTOM_HANDLER = "custom_handler.py"
 
 def requirements(format: Format) -> list[str]:
     """What the handler imports, beside the torch and PyYAML that every TorchServe worker needs."""
-    needed = {"numpy", "orjson", "pillow", "pydantic", "pysimdjson"} | (
-        set() if format == "torchscript" else {"onnxruntime"}
-    )
-    return [line for line in metadata.requires("convserve") or () if re.split(r"\W", line)[0] in needed]
+    needed = {"numpy", "orjson", "pillow", "pydantic", "pysimdjson", "python-dateutil"}
+    if format != "torchscript":
+        needed.add("onnxruntime")
+    return [line for line in metadata.requires("convserve") or () if re.split(r"[^\w-]", line)[0] in needed]
 
 
 def write_archive(

@@ -1,21 +1,19 @@
 """The steps that both handlers share. Override any of `preprocess`, `inference`, `postprocess` and `explain`."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 import orjson
 from numpy.typing import NDArray
 
+from convserve.answers import Answers, as_reply, nested
 from convserve.auth import API_KEY, check_bearer, key_from
-from convserve.errors import ConvserveError
-from convserve.explanation import check_count
-from convserve.inputs.alike import fit_alike
-from convserve.inputs.fitting import samples_in
-from convserve.inputs.raw import Fitted
-from convserve.items import Sample
+from convserve.errors import ConvserveError, InputError
+from convserve.items import Item, Sample
 from convserve.limits import Limits
 from convserve.predictor import Predictor
 from convserve.store.manifest import Bundle
@@ -23,6 +21,8 @@ from convserve.store.manifest import Bundle
 from .envelope import http_headers, payload_of
 
 Payload = bytes | list[bytes]
+Prepared: TypeAlias = "Sample | InputError | list[Prepared]"
+"""It is nested as the reply will be. An error stands in the place of a window that failed."""
 log = logging.getLogger(__name__)
 
 
@@ -53,27 +53,31 @@ class Handler:
         # TorchServe logs two lines per batch at INFO, and its front end parses each with regular expressions.
         logging.getLogger().setLevel(logging.WARNING)
 
-    def preprocess(self, payload: Payload) -> Fitted:
-        """One request's body, or its files, to a sample or a list of samples. Raise InputError to refuse it."""
-        return self.predictor.fit(self.predictor.unpack(payload))
+    def preprocess(self, payload: Payload) -> Prepared:
+        """Turn one request's body, or its files, into a sample or a list of them. Raise InputError to refuse it."""
+        [outcome] = self.predictor.prepare([self.predictor.read(payload)])
+        if isinstance(outcome, InputError):
+            raise outcome
+        return _nested(outcome)
 
     def inference(self, samples: list[Sample]) -> NDArray[np.float32]:
-        """The samples of a whole batch to a row of probabilities each."""
-        return self.predictor.probabilities(samples)
+        """Return a row of probabilities for each sample of a whole batch."""
+        return self.predictor.run(samples).probabilities
 
-    def postprocess(self, fitted: Fitted, probabilities: NDArray[np.float32]) -> Any:
-        """One request's rows of probabilities to a reply that can be written as JSON."""
-        return self.predictor.reply(fitted, iter(self.predictor.rank(probabilities)))
+    def postprocess(self, prepared: Prepared, probabilities: NDArray[np.float32]) -> Any:
+        """Turn one request's rows of probabilities into a reply that can be written as JSON."""
+        return as_reply(list(_items(prepared)), iter(Answers(self.predictor.labels, probabilities).rankings()))
 
-    def explain(self, fitted: Fitted) -> Any:
-        """What drove the answers of one request, through `inference`."""
-        samples = samples_in(fitted)
-        check_count(len(samples), self.predictor.contract.shape, self.predictor.limits)
-        return self.predictor.explanations(fitted, self.inference(samples), self.inference)
+    def explain(self, prepared: Prepared) -> Any:
+        """Say what drove the answers of one request, through `inference`."""
+        items = list(_items(prepared))
+        return as_reply(items, iter(self.predictor.explain_items(items, self.inference)))
 
     def handle(self, data: list[dict[str, Any]], context: Any) -> list[bytes]:
         replies = [b""] * len(data)
-        payloads: dict[int, Payload] = {}
+        accepted: dict[int, Prepared] = {}
+        unprepared: dict[int, list[Item]] = {}
+        has_own_preprocess = type(self).preprocess is not Handler.preprocess
         for index, fields in enumerate(data):
             context.set_response_content_type(index, "application/json")
             try:
@@ -83,48 +87,47 @@ class Handler:
                 payload = payload_of(fields, headers)
                 if headers.get("explain") == "True":
                     replies[index] = self._reply(self.explain(self.preprocess(payload)), index, context)
+                elif has_own_preprocess:
+                    accepted[index] = self.preprocess(payload)
                 else:
-                    payloads[index] = payload
-            except Exception as error:  # raising would fail the whole batch
+                    unprepared[index] = self.predictor.read(payload)
+            except Exception as error:  # Raising would fail the whole batch.
                 replies[index] = _refuse(error, index, context)
-        accepted: dict[int, Fitted] = {}
-        for index, outcome in zip(payloads, self._preprocess_all(list(payloads.values())), strict=True):
-            if isinstance(outcome, Exception):
+        for index, outcome in zip(unprepared, self.predictor.prepare(list(unprepared.values())), strict=True):
+            if isinstance(outcome, InputError):
                 replies[index] = _refuse(outcome, index, context)
             else:
-                accepted[index] = outcome
-        samples = samples_in(list(accepted.values()))
-        probabilities = self.inference(samples) if samples else np.empty((0, 0), np.float32)
+                accepted[index] = _nested(outcome)
+        samples = [[item.value for item in _items(prepared) if not item.error] for prepared in accepted.values()]
+        probabilities = self.inference(list(chain(*samples))) if any(samples) else np.empty((0, 0), np.float32)
         start = 0
-        for index, fitted in accepted.items():
-            end = start + len(samples_in(fitted))
+        for (index, prepared), own in zip(accepted.items(), samples, strict=True):
             try:
-                replies[index] = self._reply(self.postprocess(fitted, probabilities[start:end]), index, context)
+                answer = self.postprocess(prepared, probabilities[start : start + len(own)])
+                replies[index] = self._reply(answer, index, context)
             except Exception as error:
                 replies[index] = _refuse(error, index, context)
-            start = end
+            start += len(own)
         return replies
-
-    def _preprocess_all(self, payloads: list[Payload]) -> list[Any]:
-        """Each one's samples, or its exception. Unless a subclass has its own step, alike ones are fitted together."""
-        if type(self).preprocess is not Handler.preprocess:
-            return [_attempt(self.preprocess, payload) for payload in payloads]
-        raws = [_attempt(self.predictor.unpack, payload) for payload in payloads]
-        return [
-            _attempt(self.predictor.fit, raw) if sample is None else sample
-            for raw, sample in zip(raws, fit_alike(raws, self.predictor.contract), strict=True)
-        ]
 
     def _reply(self, answer: Any, index: int, context: Any) -> bytes:
         context.set_response_header(index, "x-model-version", self.predictor.bundle.version)
         return orjson.dumps(answer, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _attempt(step: Callable[[Any], Any], value: Any) -> Any:
-    try:
-        return value if isinstance(value, Exception) else step(value)
-    except Exception as error:
-        return error
+def _nested(items: list[Item]) -> Prepared:
+    prepared: Prepared = nested(items, [item.error or item.value for item in items])
+    return prepared
+
+
+def _items(prepared: Prepared, place: tuple[int, ...] = ()) -> Iterator[Item]:
+    if isinstance(prepared, list):
+        for index, part in enumerate(prepared):
+            yield from _items(part, (*place, index))
+    elif isinstance(prepared, InputError):
+        yield Item("", error=prepared, place=place)
+    else:
+        yield Item("", prepared, place=place)
 
 
 def _refuse(error: Exception, index: int, context: Any) -> bytes:

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from cyclopts import Parameter
 
-from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag
+from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, ModelName, StoreFlag
 from convserve.server.settings import POSITIVE, CommonSettings
 from convserve.store.versions import Store
 
@@ -20,7 +20,7 @@ def torchserve(*, settings: Annotated[CommonSettings | None, Parameter(name="*")
 
 
 def archive(
-    name: Model,
+    name: ModelName,
     /,
     *,
     output: Path = Path(),

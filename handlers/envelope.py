@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from convserve.errors import InputError
-from convserve.inputs.forms import FIELDS, Part, payloads
+from convserve.reading.forms import FIELDS, Part, payloads
 
 PART_OVERHEAD = 300  # bytes of headers that one part of a form may take, its file name included
 

@@ -19,10 +19,12 @@ import pytest
 from PIL import Image
 
 from convserve import samples
-from convserve.inputs.fitting import fit_request
-from convserve.inputs.payloads import Unpacker
-from convserve.inputs.raw import Reading
+from convserve.answers import nested
 from convserve.limits import Limits
+from convserve.predictor import Predictor
+from convserve.preprocessing import preprocessor_for
+from convserve.reading.options import ReadOptions
+from convserve.reading.sources import read
 from convserve.store.contract import ImageContract, SignalContract
 from convserve.store.versions import Store
 
@@ -36,7 +38,29 @@ SIGNAL = SignalContract(shape=(3, 8))
 
 
 def tensor(payload, contract, limits=None, labels=()):
-    return fit_request(Unpacker(Reading(contract, limits or Limits(), labels))(payload), contract)
+    """What a request becomes on the way to a model with this contract, nested as its reply would be."""
+    path = Predictor.__new__(Predictor)  # It has no engine.
+    path.limits, path.preprocessor = limits or Limits(), preprocessor_for(contract)
+    path.options = ReadOptions.for_model(contract, labels, limits=path.limits, is_request=True)
+    [items] = path.prepare([path.read(payload)])
+    if isinstance(items, Exception):
+        raise items
+    return nested(items, [item.error or item.value for item in items])
+
+
+def samples_in(value):
+    if isinstance(value, list):
+        return [sample for part in value for sample in samples_in(part)]
+    return [] if isinstance(value, Exception) else [value]
+
+
+def prepared(source, contract, labels=(), **options):
+    items = read(source, ReadOptions.for_model(contract, labels, **options))
+    return [item for chunk in preprocessor_for(contract).stream(items) for item in chunk]
+
+
+def sample_digits():
+    return list(read(SAMPLES, ReadOptions(labelled=True, split="train")))
 
 
 def encoded(image, format="PNG", **options):

@@ -11,11 +11,9 @@ import requests
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from support import SAMPLES, SEVEN, WALKING, assert_same, best, encoded, npy, require
+from support import SEVEN, WALKING, assert_same, best, encoded, npy, require, sample_digits
 
-from convserve.inputs.datasets import read_idx
-
-DIGITS = [encoded(record.read()) for record in list(read_idx(SAMPLES / "train-images-idx3-ubyte.gz"))[::500]]
+DIGITS = [encoded(item.value) for item in sample_digits()[::500]]
 SIGNAL = np.array(json.loads(WALKING.read_text()))
 
 

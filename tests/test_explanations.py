@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import requests
 from convserve.training import train
-from support import SEVEN, WALKING, assert_same
+from support import SEVEN, WALKING, assert_same, tensor
 
 import convserve
 
@@ -29,7 +29,7 @@ def test_both_servers_explain_as_python_does(either_server, store, name, file):
     for path in (name, f"{name}/1"):
         reply = requests.post(f"{either_server.url}/explanations/{path}", file.read_bytes())
         assert_same(reply.json()["probabilities"], predictor.predict(file))
-        assert np.array_equal(np.float32(reply.json()["input"]), predictor.fit(predictor.unpack(file.read_bytes())))
+        assert np.array_equal(np.float32(reply.json()["input"]), tensor(file.read_bytes(), predictor.contract))
         assert np.allclose(reply.json()["importance"], expected["importance"], atol=0.01)
         assert reply.headers["x-model-version"] == "1"
     assert requests.post(f"{either_server.url}/explanations/{name}", b"nonsense").status_code == 400

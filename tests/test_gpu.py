@@ -34,7 +34,8 @@ def test_every_batch_size_agrees_with_the_cpu_from_many_threads(own_store, tmp_p
     def difference(count):
         gpu, cpu = pairs[count % 3]
         batch = np.array(noise(gpu, count, count))
-        return np.abs(gpu.engine(batch) - cpu.engine(batch)).max() / np.abs(cpu.engine(batch)).max()
+        found, expected = gpu.engine(batch)["logits"], cpu.engine(batch)["logits"]
+        return np.abs(found - expected).max() / np.abs(expected).max()
 
     with ThreadPoolExecutor(4) as pool:
         assert max(pool.map(difference, [*range(1, 70)] * 3)) < 2e-5  # TF32 gives about 1e-4

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from convserve.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
+from convserve.flags import DEFAULT_STORE, DeviceFlag, ModelName, StoreFlag, Tables
 from convserve.store.contract import ImageFit
 
 from .options import ActivationName, Options, PoolName
@@ -15,13 +15,14 @@ Promote = Annotated[bool, Parameter(help="Let the new version become the default
 
 
 def train(
-    data: Path,
+    data: str,
     /,
     *,
     name: str,
-    test: Path | None = None,
+    test: str | None = None,
     recipe: Path | None = None,
     options: Annotated[Options | None, Parameter(name="*")] = None,
+    table: Tables = None,
     promote: Promote = True,
     examples: Annotated[bool, Parameter(negative=())] = False,
     store: StoreFlag = DEFAULT_STORE,
@@ -39,10 +40,11 @@ def train(
         runs: Where checkpoints go.
     """
     flags = dict(locals())  # each has the name of its keyword
-    del flags["options"]
+    del flags["options"], flags["table"]
     from . import train
 
-    train(**flags, **(options.model_dump(exclude_unset=True) if options else {}))
+    given = {name: value for name, value in asdict(table).items() if value is not None} if table else {}
+    train(**flags, **given, **(options.model_dump(exclude_unset=True) if options else {}))
 
 
 def export(checkpoint: Path, /, *, name: str, promote: Promote = True, store: StoreFlag = DEFAULT_STORE) -> None:
@@ -97,7 +99,7 @@ def import_(
     print(import_model(**flags).describe())
 
 
-def quantize(name: Model, /, *, data: Path, table: TableFlags | None = None, store: StoreFlag = DEFAULT_STORE) -> None:
+def quantize(name: ModelName, /, *, data: str, table: Tables = None, store: StoreFlag = DEFAULT_STORE) -> None:
     """Publish an int8 version for CPUs, if it answers as the float32 one does.
 
     Args:
@@ -105,11 +107,11 @@ def quantize(name: Model, /, *, data: Path, table: TableFlags | None = None, sto
     """
     from . import quantize
 
-    print(quantize(name, data, store=store, **asdict(table or TableFlags())).describe())
+    print(quantize(name, data, store=store, **(asdict(table) if table else {})).describe())
 
 
 def inspect(
-    name: Model, file: Path | None = None, /, *, output: Path | None = None, store: StoreFlag = DEFAULT_STORE
+    name: ModelName, file: str | None = None, /, *, output: Path | None = None, store: StoreFlag = DEFAULT_STORE
 ) -> None:
     """List a model's layers, or draw what it sees in a file.
 

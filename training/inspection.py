@@ -3,7 +3,7 @@
 import math
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -13,13 +13,11 @@ from PIL import Image, ImageDraw, ImageFont
 from pydantic import TypeAdapter
 
 from convserve.engines.onnx import OnnxEngine
-from convserve.errors import InputError
-from convserve.inputs.chunks import fit_chunks
-from convserve.inputs.images import decode, upright_and_opaque
-from convserve.inputs.raw import ImageFile, Raw, Series
-from convserve.inputs.readers import read
-from convserve.items import Array, Sample
+from convserve.items import Array, Batch, Sample, Signal
 from convserve.predictor import Predictor
+from convserve.preprocessing.pixels import upright_and_opaque
+from convserve.reading.images import ImageFile, decode
+from convserve.reading.sources import read
 from convserve.reports.pictures import feature_maps, picture
 from convserve.store.manifest import ONNX, WEIGHTS, Bundle
 from convserve.store.versions import Store
@@ -45,9 +43,7 @@ def inspect(
     """Return the table of layers. With a file, also write the picture."""
     predictor = Predictor(Store(store).find(name), device="cpu")
     bundle = predictor.bundle
-    raw, sample = (
-        _first_sample(predictor, Path(file)) if file else (None, np.zeros(predictor.contract.shape, np.float32))
-    )
+    given, sample = _first_sample(predictor, file) if file else (None, np.zeros(predictor.contract.shape, np.float32))
     stages = (_torch_stages if bundle.manifest.layers else _onnx_stages)(bundle, sample)
     rows = [("LAYER", "OUTPUT", "PARAMETERS", "MULTIPLY-ADDS"), ("input", str(list(sample.shape)), "", "")]
     for stage in stages:
@@ -60,20 +56,20 @@ def inspect(
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>", widths, strict=True)).rstrip()
         for row in rows
     ]
-    if raw is not None:
-        label, probability = next(iter(predictor.rank(predictor.probabilities([sample]))[0].items()))
+    if given is not None:
+        [(label, probability, _)] = predictor.run([sample])
         path = Path(output or f"{bundle.name}-inspect.png")
-        _sheet(f"{bundle} says {label} ({probability:.1%})", _panels(raw, sample, stages)).save(path, "PNG")
+        _sheet(f"{bundle} says {label} ({probability:.1%})", _panels(given, sample, stages)).save(path, "PNG")
         lines += ["", f"Predicted {label} ({probability:.1%}). Wrote {path}."]
     return "\n".join(lines)
 
 
-def _first_sample(predictor: Predictor, file: Path) -> tuple[Raw, Sample]:
-    record = next(read(file, predictor.reading()))
-    sample = next(fit_chunks([record], predictor.contract))[0].sample
-    if isinstance(sample, InputError):
-        raise sample.at(record.id)
-    return record.read(), sample
+def _first_sample(predictor: Predictor, file: str | Path) -> tuple[Any, Sample]:
+    item = next(read(file, predictor.options))
+    prepared = predictor.preprocessor.prepare([item])[0][0]
+    if prepared.error:
+        raise prepared.error.at(prepared.id)
+    return item.value.values[0] if type(item.value) is Batch else item.value, prepared.value
 
 
 def _torch_stages(bundle: Bundle, sample: Sample) -> list[Stage]:
@@ -117,7 +113,8 @@ def _onnx_stages(bundle: Bundle, sample: Sample) -> list[Stage]:
             nodes.append(node)
     del graph.output[:]
     graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in nodes)
-    outputs = OnnxEngine(model.SerializeToString(), "cpu", 1).all_outputs(sample[None])
+    later = [node.output[0] for node in nodes[1:]]
+    outputs = OnnxEngine(model.SerializeToString(), "cpu", 1, later)(sample[None]).values()
     stages = []
     for node, output in zip(nodes, outputs, strict=True):
         is_feature_map = output.ndim > 1 and len(output) == 1 and output.dtype.kind == "f"
@@ -128,16 +125,16 @@ def _onnx_stages(bundle: Bundle, sample: Sample) -> list[Stage]:
     return stages
 
 
-def _panels(raw: Raw, sample: Sample, stages: list[Stage]) -> list[list[Panel]]:
+def _panels(given: Any, sample: Sample, stages: list[Stage]) -> list[list[Panel]]:
     seen = picture(sample, 200, COLUMN)
     given = seen
-    if isinstance(raw, ImageFile):
-        given = upright_and_opaque(decode(raw), "RGB", "white")
+    if isinstance(given, ImageFile):
+        given = upright_and_opaque(decode(given), "RGB", "white")
         given = picture(np.asarray(given)[None]) if given.mode == "F" else given
         scale = min(COLUMN / given.width, 200 / given.height)
         given = given.resize((math.ceil(given.width * scale), math.ceil(given.height * scale)))
-    elif isinstance(raw, Series) and sample.ndim == 2:
-        given = picture(np.nan_to_num(raw.values, posinf=0, neginf=0), 200, COLUMN)
+    elif isinstance(given, Signal) and sample.ndim == 2:
+        given = picture(np.nan_to_num(given.values, posinf=0, neginf=0), 200, COLUMN)
     rows = [[("the input", given), (f"the tensor that the model sees {list(sample.shape)}", seen)]]
     for number, (before, stage) in enumerate(pairwise(stages), 2):
         if stage.name in ACTIVATIONS or stage.name in ONNX_ACTIVATIONS:

@@ -3,16 +3,16 @@
 import difflib
 import re
 import tomllib
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from cyclopts import Parameter
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from convserve.errors import InputError
-from convserve.inputs.raw import ColumnFlags
-from convserve.store.contract import ImageFit, LengthFit, Rows
+from convserve.reading.options import TableFlags
+from convserve.store.contract import ImageFit, LengthFit
 
 Architecture = Literal["cnn2d", "lenet", "cnn1d", "textbook", "linear"]
 ActivationName = Literal[
@@ -66,16 +66,7 @@ class Options(BaseModel):
     """How another size is fitted: pad, crop or stretch for images; resample or pad for signals."""
     handwriting: bool = False
     """Find the ink, then crop, thicken and centre it, in training and in serving."""
-    label: str | None = None
-    """The label column, by name or by position from 0."""
-    id: str | None = None
-    """Columns that identify a sample or a recording, separated by commas."""
-    time: str | None = None
-    """The time column."""
-    channels: str | None = None
-    """The columns to learn from, separated by commas."""
-    rows: Rows | None = None
-    """What a row of a table is, where that is ambiguous."""
+    table: Annotated[TableFlags, Parameter(parse=False)] = TableFlags()
     window: Annotated[int, Field(ge=2)] | None = None
     """Cut long logs into windows of this many steps."""
     stride: Count | None = None
@@ -134,20 +125,19 @@ class Options(BaseModel):
             raise ValueError(f"write the size as HEIGHTxWIDTH, such as 48x64, up to {LARGEST_SIDE} a side")
         return f"{sides[1]}x{sides[2] or sides[1]}"
 
-    @field_validator("id", "channels", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _join_columns(cls, columns: object) -> object:
-        return ",".join(map(str, columns)) if isinstance(columns, list | tuple) else columns
+    def _gather_table_flags(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """They stand beside the others in a recipe and in Python, where columns may also come as a list."""
+        values, given = dict(values), [field.name for field in fields(TableFlags) if field.name in values]
+        table = {name: values.pop(name) for name in given}
+        joined = {name: ",".join(map(str, value)) for name, value in table.items() if isinstance(value, list | tuple)}
+        return values | {"table": table | joined} if table else values
 
     @property
     def sides(self) -> tuple[int, int] | None:
         height, _, width = (self.size or "").partition("x")
         return (int(height), int(width)) if self.size else None
-
-    @property
-    def column_flags(self) -> ColumnFlags:
-        flags = ColumnFlags.parse(self.label, self.id, self.time, self.channels, self.rows)
-        return replace(flags, group=self.group)
 
 
 def _nearest(word: str, known: list[str]) -> str:

@@ -14,9 +14,9 @@ from torch import nn
 
 from convserve.engines import Device, resolve_device
 from convserve.engines.torchscript import torch_device
-from convserve.errors import InputError
 from convserve.items import Array
 from convserve.predictor import Predictor
+from convserve.reading.sources import Source
 from convserve.reports.evaluation import Evaluation, evaluate, fingerprint
 from convserve.reports.page import write_report
 from convserve.store.manifest import EXAMPLES
@@ -67,8 +67,8 @@ def train(
     settings = Options.checked(options, recipe)
     check_name(name)
     Store(store).root.mkdir(parents=True, exist_ok=True)
-    if test and not locate(test).exists():
-        raise InputError(f"{test}: No such file or folder.")
+    if test:
+        Source.named(locate(test))  # It fails now if there is no such file.
     console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
     target = torch_device(resolve_device(device))
     tune_process()
@@ -87,7 +87,7 @@ def train(
 
     tested = None
     if test:
-        tested = evaluate(Predictor(publication.bundle, device="cpu"), locate(test), settings.column_flags)
+        tested = evaluate(Predictor(publication.bundle, device="cpu"), locate(test), settings.table)
         console.print(f"Test {tested.describe()}")
     run.report(str(publication.bundle), validation, tested)
     return Result(publication, run.folder, validation, tested)
@@ -118,8 +118,7 @@ class Run:
         if data.contract.kind == "signal":
             network.normalise.set(*_mean_and_std(data.samples[self._split.training]))
         # Only the recipe is recorded: column flags may be paths of this machine.
-        column_flags = {"label", "id", "time", "channels", "group"}
-        how = self._options.model_dump(mode="json", exclude_none=True, exclude=column_flags)
+        how = self._options.model_dump(mode="json", exclude_none=True, exclude={"table", "group"})
         how |= {"arch": arch, "torch": str(torch.__version__), "split_by": self._split.by}
         return Checkpoint(input=data.contract, labels=data.labels, layers=tuple(layers), training=how), network
 
@@ -161,7 +160,7 @@ class Run:
         """Held-out samples that are too few to calibrate on are worth more as training data."""
         if 0 < len(self._split.validation) < LEAST_SAMPLES:
             self._console.print("Too few samples were held out to calibrate on. Finishing on all the data.")
-            self._trained_on = np.arange(len(self._data.rows))
+            self._trained_on = np.arange(len(self._data.items))
             shorter = self._options.model_copy(update={"epochs": math.ceil(self._epochs / 3)})
             for _ in self._trainer(self._trained_on, shorter).run():
                 pass
@@ -203,7 +202,7 @@ class Run:
         result = Evaluation()
         confidences, predicted = logits_of(self._network, self._tensors(indices)[0]).softmax(1).max(1)
         for index, target, confidence in zip(indices, predicted.tolist(), confidences.tolist(), strict=True):
-            result.add(self._data.rows[index], self._data.labels[target], confidence)
+            result.add(self._data.items[index], self._data.labels[target], confidence)
         return result
 
     def _check_it_learned(self) -> None:

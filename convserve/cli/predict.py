@@ -1,6 +1,5 @@
 import importlib
 import sys
-from dataclasses import astuple
 from json import dumps
 from pathlib import Path
 from typing import Annotated
@@ -9,27 +8,24 @@ from cyclopts import Parameter
 
 from convserve import load
 from convserve.errors import InputError, shorten
-from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag, TableFlags
-from convserve.inputs.raw import ColumnFlags
+from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, ModelName, StoreFlag, Tables
+from convserve.reading import uris
 from convserve.reports import evaluation
 from convserve.reports.page import write_report
 
 
-def column_flags(table: TableFlags | None) -> ColumnFlags:
-    return ColumnFlags.parse(*astuple(table or TableFlags()))
-
-
-def located(data: Path) -> Path:
+def located(data: str) -> str:
     """A public data set's name stands for its download."""
-    return data if data.exists() else Path(importlib.import_module("convserve.training.data.named").locate(data))
+    could_be_a_name = data.replace("-", "").isalnum() and not Path(data).exists()
+    return str(importlib.import_module("convserve.training.data.named").locate(data)) if could_be_a_name else data
 
 
 def predict(
-    name: Model,
-    files: list[Path],
+    name: ModelName,
+    files: list[str],
     /,
     *,
-    table: TableFlags | None = None,
+    table: Tables = None,
     store: StoreFlag = DEFAULT_STORE,
     device: DeviceFlag = "auto",
     format: FormatFlag = "auto",
@@ -37,21 +33,20 @@ def predict(
     """Classify files, printing a line of JSON per sample.
 
     Args:
-        files: Images, signals, tables or folders of them.
+        files: Images, signals, tables, or folders, archives or URIs of them.
     """
     predictor = load(name, store, device=device, format=format)
     failed = False
     for file in files:
         try:
-            for row, answer in predictor.stream(file, column_flags(table)):
-                window = {} if row.start is None else {"start": row.start}
-                if isinstance(answer, InputError):
-                    failed = True
-                    place = "" if row.start is None else f", window from step {row.start}"
-                    print(f"Error: {row.id}{place}: {answer}", file=sys.stderr)
+            for item, answer in predictor.stream(file, table):
+                window = {"start": item.span.start} if item.span else {}
+                if answer:
+                    print(dumps({"id": item.id, **window, "label": answer.label, "probabilities": answer.ranking}))
                 else:
-                    line = {"id": row.id, **window, "label": next(iter(answer)), "probabilities": answer}
-                    print(dumps(line))
+                    failed = True
+                    place = f", window from step {item.span.start}" if item.span else ""
+                    print(f"Error: {item.id}{place}: {item.error}", file=sys.stderr)
         except InputError as error:
             failed = True
             print(f"Error: {error}", file=sys.stderr)
@@ -60,13 +55,13 @@ def predict(
 
 
 def evaluate(
-    name: Model,
-    data: Path,
+    name: ModelName,
+    data: str,
     /,
     *,
     json: Annotated[bool, Parameter(negative=())] = False,
     report: Path | None = None,
-    table: TableFlags | None = None,
+    table: Tables = None,
     store: StoreFlag = DEFAULT_STORE,
     device: DeviceFlag = "auto",
     format: FormatFlag = "auto",
@@ -79,9 +74,14 @@ def evaluate(
         report: Also write a one-page HTML report to this file.
     """
     predictor = load(name, store, device=device, format=format)
-    result = evaluation.evaluate(predictor, located(data), column_flags(table))
+    result = evaluation.evaluate(predictor, located(data), table)
     if report:
-        write_report(report, str(predictor.bundle), f"Measured on {result.samples:,} samples of {data.name}.", result)
+        write_report(
+            report,
+            str(predictor.bundle),
+            f"Measured on {result.samples:,} samples of {Path(uris.shown(data)).name}.",
+            result,
+        )
     if json:
         details = ("samples", "seen_in_training", "precision", "recall", "skipped")
         print(

@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from convserve.errors import InputError
-from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, Model, StoreFlag, TableFlags
+from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, ModelName, StoreFlag, Tables
 from convserve.scoring import job
 
 TOO_MANY_ERRORS = 3
@@ -14,7 +14,7 @@ Switch = Annotated[bool, Parameter(negative=())]
 
 
 def score(
-    name: Model,
+    name: ModelName,
     input: str,
     /,
     *more: Annotated[str, Parameter(show=False)],
@@ -26,7 +26,7 @@ def score(
     overwrite: Switch = False,
     ray: str | None = None,
     workers: int | None = None,
-    table: TableFlags | None = None,
+    table: Tables = None,
     store: StoreFlag = DEFAULT_STORE,
     device: DeviceFlag = "auto",
     format: FormatFlag = "auto",
@@ -61,7 +61,7 @@ def score(
         workers=workers,
         device=device,
         format=format,
-        **asdict(table or TableFlags()),
+        **(asdict(table) if table else {}),
     )
     print(summary)
     tolerated = float(max_errors.rstrip("%")) * ((summary.scored + summary.errors) / 100 if "%" in max_errors else 1)

@@ -1,8 +1,7 @@
 import sys
-from pathlib import Path
 
 from convserve.errors import BundleError, InputError
-from convserve.flags import DEFAULT_STORE, DeviceFlag, Model, StoreFlag, TableFlags
+from convserve.flags import DEFAULT_STORE, DeviceFlag, ModelName, StoreFlag, Tables
 from convserve.store.manifest import Bundle
 from convserve.store.versions import Default, Store
 
@@ -46,11 +45,11 @@ def _row(bundle: Bundle, default: Default) -> list[str]:
 
 
 def promote(
-    name: Model,
+    name: ModelName,
     /,
     *,
-    if_better: Path | None = None,
-    table: TableFlags | None = None,
+    if_better: str | None = None,
+    table: Tables = None,
     store: StoreFlag = DEFAULT_STORE,
     device: DeviceFlag = "auto",
 ) -> None:
@@ -64,13 +63,13 @@ def promote(
         raise InputError(f"Say which version, as {name.rstrip(':')}:VERSION. convserve models lists them.")
     bundle = shelf.find(name)
     if if_better and shelf.default(bundle.name).version not in (None, bundle.version):
-        from convserve.cli.predict import column_flags, located
+        from convserve.cli.predict import located
         from convserve.predictor import Predictor
         from convserve.reports.evaluation import evaluate
 
         results = []
         for rival in (shelf.open(bundle.name), bundle):
-            results.append(evaluate(Predictor(rival, device=device), located(if_better), column_flags(table)))
+            results.append(evaluate(Predictor(rival, device=device), located(if_better), table))
             print(f"{rival} {results[-1].describe()}")
         # A sample that a version cannot read counts against it.
         old, new = (result.correct / (result.samples + len(result.skipped)) for result in results)

@@ -1,36 +1,56 @@
-"""Engines take a float32 batch and return logits."""
+"""An engine maps a float32 batch to named outputs."""
 
 import importlib.util
 from pathlib import Path
 from typing import Literal, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from convserve.errors import ConvserveError, missing_extra
+from convserve.errors import BundleError, ConvserveError, missing_extra
+from convserve.items import Array
 from convserve.store.manifest import CPU_ONNX, ONNX, TORCHSCRIPT, Bundle
 
 Device = Literal["auto", "cpu", "cuda"]
 Format = Literal["auto", "onnx", "torchscript"]
 GPU_DEVICE_FILE = Path("/dev/nvidiactl")  # checked first, since importing torch takes seconds
+LOGITS = "logits"  # A model file's first output goes by this name, whatever the file calls it.
+PROBE_TOLERANCE = {"float32": 1e-3, "int8": 2e-2}  # Another CPU may round an int8 value the other way.
 
 
 class Engine(Protocol):
     description: str
 
-    def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]: ...
+    def __call__(self, batch: Array) -> dict[str, Array]:
+        """Return each output with a row per sample. The batch has the model's shape, so no input can fail it."""
 
 
 class InSmallBatches:
+    """Some imported graphs work at one batch size only."""
+
     def __init__(self, engine: Engine, size: int) -> None:
         self._engine, self._size, self.description = engine, size, engine.description
 
-    def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:
-        return np.concatenate([self._engine(batch[at : at + self._size]) for at in range(0, len(batch), self._size)])
+    def __call__(self, batch: Array) -> dict[str, Array]:
+        parts = [self._engine(batch[at : at + self._size]) for at in range(0, len(batch), self._size)]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def within_limit(engine: Engine, bundle: Bundle) -> Engine:
     return InSmallBatches(engine, bundle.manifest.batch_limit) if bundle.manifest.batch_limit else engine
+
+
+def check_probe(engine: Engine, bundle: Bundle) -> None:
+    """Catch a wrong engine or device before it answers."""
+    manifest, expected = bundle.manifest, np.array(bundle.manifest.probe.logits)
+    logits = engine(manifest.probe.inputs(manifest.input.shape, len(expected)))[LOGITS]
+    if logits.shape != (len(expected), len(manifest.labels)):
+        raise BundleError(f"{bundle} lists {len(manifest.labels)} labels, but has {logits.shape[1]} outputs.")
+    tolerance = PROBE_TOLERANCE[manifest.precision] * max(1, np.abs(expected).max())
+    if not np.abs(logits - expected).max() <= tolerance:
+        raise BundleError(
+            f"{bundle} gives other answers with {engine.description} than when it was "
+            "exported. Try another --format or --device, or export it again."
+        )
 
 
 def resolve_device(device: str) -> str:
@@ -74,11 +94,13 @@ def open_engine(bundle: Bundle, format: Format, device: str, threads: int) -> En
         graph = bundle.read(ONNX)  # even if it will not run, so that no damage goes unnoticed
         if device == "cpu" and CPU_ONNX in bundle.manifest.files:
             graph = bundle.read(CPU_ONNX)
-        return OnnxEngine(graph, device, threads)
+        return within_limit(OnnxEngine(graph, device, threads), bundle)
     if format != "torchscript":
         raise ConvserveError(f"Unknown format {format!r}. Use auto, onnx or torchscript.")
     if importlib.util.find_spec("torch") is None:
         raise missing_extra("Running TorchScript or using a GPU", "train")
     from convserve.engines.torchscript import TorchScriptEngine
 
-    return TorchScriptEngine(bundle.read(TORCHSCRIPT), device, threads, bundle.manifest.input.shape)
+    return within_limit(
+        TorchScriptEngine(bundle.read(TORCHSCRIPT), device, threads, bundle.manifest.input.shape), bundle
+    )

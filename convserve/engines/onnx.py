@@ -1,8 +1,12 @@
-import numpy as np
-import onnxruntime
-from numpy.typing import NDArray
+"""ONNX Runtime as an engine."""
 
+from collections.abc import Sequence
+
+import onnxruntime
+
+from convserve.engines import LOGITS
 from convserve.errors import ConvserveError
+from convserve.items import Array
 
 CUDA = "CUDAExecutionProvider"
 
@@ -12,7 +16,7 @@ def can_use_cuda() -> bool:
 
 
 class OnnxEngine:
-    def __init__(self, model: bytes, device: str, threads: int) -> None:
+    def __init__(self, model: bytes, device: str, threads: int, more_outputs: Sequence[str] = ()) -> None:
         options = onnxruntime.SessionOptions()
         # Left unset, the pool is sized and pinned by the host's cores, whatever the container's share.
         options.intra_op_num_threads = threads
@@ -31,12 +35,8 @@ class OnnxEngine:
             )
         self._session.disable_fallback()  # or an error on the GPU would quietly move the model to the CPU
         self._input = self._session.get_inputs()[0].name
-        self._outputs = [self._session.get_outputs()[0].name]
+        self._outputs, self._names = [self._session.get_outputs()[0].name, *more_outputs], [LOGITS, *more_outputs]
         self.description = f"ONNX Runtime on {device}"
 
-    def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:
-        logits: NDArray[np.float32] = self._session.run(self._outputs, {self._input: batch})[0]
-        return logits
-
-    def all_outputs(self, batch: NDArray[np.float32]) -> list[NDArray[np.float32]]:
-        return list(self._session.run(None, {self._input: batch}))
+    def __call__(self, batch: Array) -> dict[str, Array]:
+        return dict(zip(self._names, self._session.run(self._outputs, {self._input: batch}), strict=True))

@@ -5,12 +5,12 @@ import warnings
 from contextlib import nullcontext, suppress
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from convserve.engines import LOGITS
 from convserve.engines.cuda_graphs import SIZES, TURN, CudaGraphs
 from convserve.errors import ConvserveError
+from convserve.items import Array
 
 ALLOW_TF32 = 12  # its place among a convolution's arguments
 
@@ -52,9 +52,8 @@ class TorchScriptEngine:
                         self._graphs = CudaGraphs(fused, shape, self._device)
                 self.description += ", with CUDA graphs" if self._graphs else ", without CUDA graphs"
 
-    def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:
+    def __call__(self, batch: Array) -> dict[str, Array]:
         if self._graphs and len(batch) <= SIZES[-1]:
-            return self._graphs(batch)
+            return {LOGITS: self._graphs(batch)}
         with torch.inference_mode(), TURN if self._device.type == "cuda" else nullcontext():
-            logits: NDArray[np.float32] = self._module(torch.from_numpy(batch).to(self._device)).cpu().numpy()
-        return logits
+            return {LOGITS: self._module(torch.from_numpy(batch).to(self._device)).cpu().numpy()}

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from convserve.errors import InputError, shorten, some
-from convserve.inputs.chunks import Row
-from convserve.inputs.raw import ColumnFlags
-from convserve.items import Sample
+from convserve.items import Item, Sample
 from convserve.predictor import Predictor
+from convserve.reading.options import TableFlags
 from convserve.store.manifest import FINGERPRINTS
 
 NO_LABEL = "There is no label. Use a folder per class, or name the label column with --label."
@@ -31,7 +30,7 @@ class Mistake(NamedTuple):
     confidence: float
     order: int
     predicted: str
-    row: Row
+    item: Item
 
 
 @dataclass
@@ -41,21 +40,21 @@ class Evaluation:
     skipped: list[str] = field(default_factory=list)
     seen_in_training: int = 0
     mistakes: list[Mistake] = field(default_factory=list)  # a heap of the most confident
-    examples: list[Row] = field(default_factory=list)
+    examples: list[Item] = field(default_factory=list)
     _overconfidence: list[float] = field(default_factory=lambda: [0.0] * CONFIDENCE_BINS)
 
-    def add(self, row: Row, predicted: str, confidence: float) -> None:
-        label = str(row.label)
+    def add(self, item: Item, predicted: str, confidence: float) -> None:
+        label = str(item.label)
         self.totals[label] += 1
         self.confusion[label, predicted] += 1
         self._overconfidence[min(int(confidence * CONFIDENCE_BINS), CONFIDENCE_BINS - 1)] += confidence - (
             label == predicted
         )
         if self.totals[label] <= KEPT_PER_CLASS and len(self.examples) < 40 * KEPT_PER_CLASS:
-            self.examples.append(row)
+            self.examples.append(item)
         if label != predicted:
             keep = heapq.heappush if len(self.mistakes) < KEPT_MISTAKES else heapq.heappushpop
-            keep(self.mistakes, Mistake(confidence, self.samples, predicted, row))
+            keep(self.mistakes, Mistake(confidence, self.samples, predicted, item))
 
     @property
     def samples(self) -> int:
@@ -108,17 +107,17 @@ class Evaluation:
         return "\n".join(lines)
 
 
-def evaluate(predictor: Predictor, data: Path, flags: ColumnFlags | None = None) -> Evaluation:
+def evaluate(predictor: Predictor, data: str | Path, flags: TableFlags | None = None) -> Evaluation:
     """A sample of a class that the model lacks counts as wrong. One that cannot be read is skipped."""
     result, bundle = Evaluation(), predictor.bundle
     known = bundle.read(FINGERPRINTS) if FINGERPRINTS in bundle.manifest.files else b""
     trained_on = {known[at : at + FINGERPRINT_BYTES] for at in range(0, len(known), FINGERPRINT_BYTES)}
-    for row, answer in predictor.stream(data, flags, labelled=True):
-        if isinstance(answer, InputError) or isinstance(row.sample, InputError) or not row.label:
-            result.skipped.append(f"{row.id}: {answer if isinstance(answer, InputError) else NO_LABEL}")
+    for item, answer in predictor.stream(data, flags, labelled=True):
+        if answer and item.label:
+            result.add(item, answer.label, answer.probability)
+            result.seen_in_training += fingerprint(item.value) in trained_on
         else:
-            result.add(row, *next(iter(answer.items())))
-            result.seen_in_training += fingerprint(row.sample) in trained_on
+            result.skipped.append(f"{item.id}: {item.error or NO_LABEL}")
     if not result.samples:
         raise InputError(f"No sample of {data} can be scored. {' '.join(result.skipped[:1])}")
     if not set(result.totals) & set(predictor.labels):

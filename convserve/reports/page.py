@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from convserve.inputs.chunks import Row
+from convserve.items import Item
 from convserve.reports.evaluation import Evaluation
 from convserve.reports.pictures import picture
 
@@ -40,10 +40,12 @@ def write_report(
         note += f" {len(result.skipped):,} more could not be read."
     charts = "".join(_chart(name, values) for name, values in (curves or {}).items() if values)
     mistakes = "".join(
-        _figure(row, f"{row.label} \N{RIGHTWARDS ARROW} {predicted}, {confidence:.0%}", _short_id(row.id))
-        for confidence, _, predicted, row in sorted(result.mistakes, reverse=True)
+        _figure(item, f"{item.label} \N{RIGHTWARDS ARROW} {predicted}, {confidence:.0%}", _short_id(item.id))
+        for confidence, _, predicted, item in sorted(result.mistakes, reverse=True)
     )
-    examples = "".join(_figure(row, str(row.label)) for row in sorted(result.examples, key=lambda row: str(row.label)))
+    examples = "".join(
+        _figure(item, str(item.label)) for item in sorted(result.examples, key=lambda item: str(item.label))
+    )
     page = f"""<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{escape(title)}</title><style>{STYLE}</style>
@@ -64,12 +66,11 @@ def _short_id(id: str) -> str:
     return name if len(name) <= 22 else f"...{name[-19:]}"
 
 
-def _figure(row: Row, caption: str, detail: str = "") -> str:
-    assert not isinstance(row.sample, Exception)
+def _figure(item: Item, caption: str, detail: str = "") -> str:
     stream = io.BytesIO()
-    picture(row.sample, 77).save(stream, "PNG")
+    picture(item.value, 77).save(stream, "PNG")
     source = base64.b64encode(stream.getvalue()).decode()
-    start = f" from step {row.start}" if detail and row.start else ""
+    start = f" from step {item.span.start}" if detail and item.span and item.span.start else ""
     return (
         f'<figure><img alt="" src="data:image/png;base64,{source}">'
         f"<figcaption>{escape(caption)}<br><small>{escape(detail)}{start}</small></figcaption></figure>"

@@ -1,48 +1,87 @@
-"""A source to chunks of work that can travel to another process. The same input always gives the same chunks."""
+"""A job's items in chunks that can travel to another process. The same input always gives the same chunks."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from convserve.errors import InputError
-from convserve.inputs.files import IMAGE_SUFFIXES
-from convserve.inputs.fitting import fit
-from convserve.inputs.raw import ImageFile, Reading, Ready, Record, Series, Stack, Window
-from convserve.limits import MIB, Limits
-from convserve.scoring import archives
-from convserve.scoring.sources import File, Source
-from convserve.store.contract import ImageContract, SignalContract
+from convserve.items import Batch, File, Item, Signal
+from convserve.limits import MIB
+from convserve.reading.images import ImageFile
+from convserve.reading.options import ReadOptions
+from convserve.reading.sources import opened
+from convserve.scoring.inputs import Inputs
 
-CHUNK_RECORDS = 256
+CHUNK_ITEMS = 256
 CHUNK_BYTES = MIB
 
 
 class Chunk(NamedTuple):
-    records: list[Record]
-    position: int  # bytes of the input that have been read
+    items: list[Item]
+    position: int  # This many bytes of the input have been read.
 
 
-@dataclass(slots=True)
-class ImageToRead:
-    file: File
-    limits: Limits
+@dataclass
+class Chunker:
+    inputs: Inputs
+    options: ReadOptions
+    skipped: int = 0
+    """An earlier run has finished this many chunks."""
+    workers_see_this_disk: bool = True
+    position: int = 0
 
-    def __call__(self) -> ImageFile:
-        return archives.read_image(self.file.open, self.file.size, self.limits)
+    def __iter__(self) -> Iterator[Chunk]:
+        for items in islice(self._groups(), self.skipped, None):
+            yield Chunk(items if self.workers_see_this_disk else list(self._with_local_files(items)), self.position)
+
+    def _groups(self) -> Iterator[list[Item]]:
+        group: list[Item] = []
+        size = 0
+        for item in self._items():
+            group.append(item)
+            size += _size(item.value)
+            if len(group) >= CHUNK_ITEMS or size >= CHUNK_BYTES:
+                yield group
+                group, size = [], 0
+        if group:
+            yield group
+
+    def _items(self) -> Iterator[Item]:
+        for item in self.inputs.source.read(self._counted_files(), self.options):
+            if self.options.keep and not (item.error or (item.value.kept if type(item.value) is Batch else item.kept)):
+                raise InputError(f"--keep names columns of a table, but {item.id} is not a row of one.")
+            yield item
+
+    def _counted_files(self) -> Iterator[Item]:
+        """The position moves within a large table or archive too."""
+        done = 0
+        for item in self.inputs.files():
+            done += item.value.size
+            if item.value.size > CHUNK_BYTES and not self.inputs.source.is_left_unopened(item):
+                item.value = item.value._replace(open=partial(_Counted, item.value, self, done))
+            yield item
+            self.position = done
+
+    def _with_local_files(self, items: list[Item]) -> Iterator[Item]:
+        """A worker on another machine reads from an object store by itself, but not from this disk."""
+        for item in items:
+            is_remote = type(item.value) is File and item.value.is_remote
+            yield from [item] if is_remote else opened([item], self.options)
 
 
 class _Counted(io.RawIOBase):
-    def __init__(self, stream: IO[bytes], count: Callable[[int], None]) -> None:
-        self._stream, self._count = stream, count
+    def __init__(self, file: File, chunker: Chunker, end: int) -> None:
+        self._stream: IO[bytes] = io.BytesIO()  # It is closed even if the file does not open.
+        self._stream, self._chunker, self._end = file.open(), chunker, end
 
     def readinto(self, buffer: Any) -> int:
         size: int = self._stream.readinto(buffer)  # type: ignore[attr-defined]
-        self._count(size)
+        self._chunker.position = min(self._end, self._chunker.position + size)
         return size
 
     def seek(self, offset: int, whence: int = 0) -> int:
@@ -59,100 +98,11 @@ class _Counted(io.RawIOBase):
         super().close()
 
 
-@dataclass
-class Chunker:
-    source: Source
-    reading: Reading
-    skipped: int = 0
-    """Chunks that an earlier run has finished."""
-    workers_see_files: bool = True
-    position: int = 0
-
-    def __iter__(self) -> Iterator[Chunk]:
-        for records in islice(self._groups(), self.skipped, None):
-            yield Chunk(records if self.workers_see_files else list(map(_with_its_file, records)), self.position)
-
-    def _groups(self) -> Iterator[list[Record]]:
-        group: list[Record] = []
-        size = 0
-        for record in self._records():
-            group.append(record)
-            size += _size(record)
-            if len(group) >= CHUNK_RECORDS or size >= CHUNK_BYTES:
-                yield group
-                group, size = [], 0
-        if group:
-            yield group
-
-    def _records(self) -> Iterator[Record]:
-        is_alone, done = self.source.is_one_file, 0
-        for file in self.source.files():
-            done += file.size
-            if file.name.lower().endswith(IMAGE_SUFFIXES) and not self.reading.flags.keep:
-                yield Record(file.name, None, ImageToRead(file, self.reading.limits))
-            else:
-                found = archives.records_or_error(partial(self._open, file, done), self.reading, file.name)
-                yield from chain.from_iterable(map(self._portable, self._alone(found, file) if is_alone else found))
-            self.position = done
-
-    def _open(self, file: File, end: int) -> _Counted:
-        def count(size: int) -> None:
-            self.position = min(end, self.position + size)
-
-        return _Counted(file.open(), count)
-
-    def _alone(self, records: Iterator[Record], file: File) -> Iterator[Record]:
-        """The only input needs no name before its ids, and fails the job if none of it can be read."""
-        head = list(islice(records, 2))
-        if len(head) == 1 and head[0].id == file.name and isinstance(head[0].content, InputError):
-            raise head[0].content.at(str(self.source))
-        for record in chain(head, records):
-            is_stack = isinstance(record.content, Stack)
-            yield record._replace(
-                id="" if is_stack and record.id == file.name else record.id.removeprefix(f"{file.name}:")
-            )
-
-    def _portable(self, record: Record) -> list[Record]:
-        """A series is fitted here, since its messages need the table that it came from."""
-        content, contract = record.content, self.reading.contract
-        assert contract
-        is_carrying = record.carried or isinstance(content, InputError) or getattr(content, "carried", None)
-        if self.reading.flags.keep and not is_carrying:
-            raise InputError(f"--keep names columns of a table, but {record.id} is not a row of one.")
-        if isinstance(content, InputError):
-            return [record._replace(content=InputError(str(content)))]  # without the frames that it holds
-        return fitted_records(record, contract) if isinstance(content, Series) else [record]
-
-
-def fitted_records(record: Record, contract: ImageContract | SignalContract) -> list[Record]:
-    """A record for the sample, for each window, or for why there is none."""
-    try:
-        fitted = fit(record.read(), contract)
-    except InputError as error:
-        return [record._replace(content=error.with_traceback(None))]
-    windows = contract.windows if contract.kind == "signal" else None
-    records = []
-    for index, sample in enumerate(fitted if isinstance(fitted, list) else [fitted]):
-        window = Window(index * windows.stride, index * windows.stride + contract.shape[1]) if windows else None
-        content = sample if isinstance(sample, InputError) else Ready(sample)
-        records.append(Record(record.id, None, content, None, record.carried, window))
-    return records
-
-
-def _with_its_file(record: Record) -> Record:
-    """A worker on another machine reads from an object store by itself, but not from this disk."""
-    is_on_this_disk = isinstance(record.content, ImageToRead) and not record.content.file.filesystem
-    return record.opened() if is_on_this_disk else record
-
-
-def _size(record: Record) -> int:
-    match record.content:
-        case ImageToRead(file):
-            return file.size
-        case Stack():
-            return CHUNK_BYTES
-        case Ready(array) | (np.ndarray() as array):
-            return array.nbytes
-        case ImageFile(content) | partial(args=[bytes() as content, *_]):
-            return len(content)
-    return 0
+def _size(value: object) -> int:
+    if type(value) is File:
+        return value.size or 0
+    if type(value) is ImageFile:
+        return len(value.content)
+    if isinstance(value, Batch | Signal):
+        return value.values.nbytes
+    return value.nbytes if isinstance(value, np.ndarray) else 0

@@ -39,7 +39,7 @@ def score_on_ray(scorer: Scorer, chunker: Chunker, workers: int | None) -> Itera
         handler.setLevel(logging.ERROR)
     with ray.data.DataContext.current(context):
         chunks = ray.data.read_datasource(
-            _Chunks(replace(chunker, workers_see_files=False)),
+            _Chunks(replace(chunker, workers_see_this_disk=False)),
             override_num_blocks=1,
             num_cpus=0,  # a head node often has none to give
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},

@@ -1,29 +1,28 @@
 """One scoring job, from the first file to the finished output."""
 
-import os
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from convserve.cpus import cpu_budget
 from convserve.engines import Device, Format, choose_engine
 from convserve.errors import ConvserveError, InputError
-from convserve.inputs.raw import ColumnFlags, Listed, Reading
-from convserve.limits import Limits
-from convserve.scoring import uris
+from convserve.reading import uris
+from convserve.reading.options import ReadOptions, TableFlags
+from convserve.reading.tables.layout import listed
 from convserve.scoring.chunks import Chunker
+from convserve.scoring.inputs import Inputs
 from convserve.scoring.journal import State, open_journal
+from convserve.scoring.output import Output, kind_of
 from convserve.scoring.processes import score_here
 from convserve.scoring.progress import progress_bar
 from convserve.scoring.ray_session import ray_session
-from convserve.scoring.rows import Rows, kind_of
 from convserve.scoring.scorer import Scored, Scorer
-from convserve.scoring.sources import Source
-from convserve.store.contract import Rows as RowMeaning
 from convserve.store.manifest import Bundle, checksum
 from convserve.store.versions import Store
 
@@ -51,71 +50,49 @@ def score(
     store: str | Path = "model_store",
     top_k: int = 1,
     all_probabilities: bool = False,
-    keep: Listed = None,
+    keep: str | Sequence[str] | None = None,
     overwrite: bool = False,
     ray: str | None = None,
     workers: int | None = None,
     device: Device = "auto",
     format: Format = "auto",
     quiet: bool = False,
-    label: str | None = None,
-    id: Listed = None,
-    time: str | None = None,
-    channels: Listed = None,
-    rows: RowMeaning | None = None,
+    **table: Any,
 ) -> Summary:
     """Write a row to `output` for each sample of `input`. The keywords are the flags of `convserve score`."""
     started, say = monotonic(), _silent if quiet else _to_stderr
     if top_k < 1 or (workers is not None and workers < 1):
         raise InputError("--top-k and --workers must be at least 1.")
-    output, flags = str(output), ColumnFlags.parse(label, id, time, channels, rows, keep)
-    kind, source = kind_of(uris.shown(output)), _source(str(input), output)
-    _refuse_to_overwrite(source, output, overwrite)
-    bundle, survey = Store(store).find(name), source.survey()
+    output, flags = str(output), TableFlags(**table)
+    kind, inputs = kind_of(uris.shown(output)), Inputs.of(input, output, overwrite)
+    bundle, (total_bytes, fingerprint) = Store(store).find(name), inputs.measure()
     identity = {
-        "the input": survey.fingerprint,
-        "an option": repr((flags, top_k, all_probabilities, Limits.for_own_files())),
+        "the input": fingerprint,
+        "an option": repr((flags, keep, top_k, all_probabilities, ReadOptions().limits)),
         "convserve's version": metadata.version("convserve"),
     }
     with open_journal(output) as journal:
         bundle, state = _resume_or_start(journal.earlier(), identity, bundle, name, Store(store), say)
-        layout = Rows.of(bundle, kind, flags.keep, top_k, all_probabilities)
-        manifest = bundle.manifest
-        reading = Reading(manifest.input, Limits.for_own_files(), manifest.labels, flags, scoring=True)
-        chunker = Chunker(source, reading, skipped=state.chunks)
-        results = _results(Scorer(bundle.in_memory(), layout, device, format), chunker, ray, workers, say)
+        labels, kept = bundle.manifest.labels, tuple(listed(keep))
+        options = ReadOptions.for_model(bundle.manifest.input, labels, flags=flags, keep=kept)
+        lone_name = f"{Path(inputs.source.path).name}:" if inputs.source.file else ""
+        top_k = min(top_k, len(labels))
+        layout = Output(kind, labels, bundle.version, options.windowed, kept, top_k, all_probabilities, lone_name)
+        chunker = Chunker(inputs, options, skipped=state.chunks)
+        results = _results(Scorer(bundle.in_memory(), options, layout, device, format), chunker, ray, workers, say)
         journal.begin(state, layout.header())
 
         def status() -> tuple[int, int]:
             return max(chunker.position, journal.state.position), journal.state.rows
 
-        with progress_bar(survey.bytes, status, quiet=quiet), closing(results):
+        with progress_bar(total_bytes, status, quiet=quiet), closing(results):
             for scored in results:
                 journal.add(scored)
         if not (state := journal.state).rows:
-            raise InputError(f"There are no samples in {source}.")
+            raise InputError(f"There are no samples in {inputs.source.shown}.")
         journal.publish(layout)
     scored_rows = state.rows - state.errors
     return Summary(str(bundle), uris.shown(output), scored_rows, state.errors, state.first_error, monotonic() - started)
-
-
-def _source(input: str, output: str) -> Source:
-    written = uris.open_uri(output)[1] if uris.is_uri(output) else os.path.abspath(output)  # noqa: PTH100
-    return Source(input, str(Path.cwd()), written)
-
-
-def _refuse_to_overwrite(source: Source, output: str, overwrite: bool) -> None:
-    if uris.is_uri(output):
-        exists, is_input = uris.is_file(output), uris.shown(output) == str(source)
-    elif Path(output).is_dir():
-        raise InputError(f"{output} is a folder. Name a file.")
-    else:
-        exists = Path(output).exists()
-        is_input = exists and Path(source.given).exists() and Path(output).samefile(source.given)
-    if is_input:
-        raise InputError("The output would replace the input. Name another file.")
-    if exists and not overwrite:
-        raise InputError(f"{uris.shown(output)} exists. Pass --overwrite to replace it.")
 
 
 def _resume_or_start(

@@ -13,8 +13,8 @@ from typing import BinaryIO
 from pydantic import BaseModel
 
 from convserve.errors import ConvserveError
-from convserve.scoring import uris
-from convserve.scoring.rows import Rows
+from convserve.reading import uris
+from convserve.scoring.output import Output
 from convserve.scoring.scorer import Scored
 from convserve.store.versions import write_durably
 
@@ -71,15 +71,16 @@ class Journal:
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
             self._save()
 
-    def publish(self, rows: Rows) -> None:
+    def publish(self, output: Output) -> None:
         self._save()
         finished = self._folder / "rows"
-        if rows.kind == "parquet":
-            rows.write_parquet(finished, finished := self._folder / "rows.parquet")
+        if output.kind == "parquet":
+            output.write_parquet(finished, finished := self._folder / "rows.parquet")
             with finished.open("rb") as file:
                 os.fsync(file.fileno())
         if uris.is_uri(self._output):
-            uris.upload(finished, self._output)
+            store, path = uris.locate(self._output)
+            store.upload(finished, path)
         else:
             finished.replace(self._output)
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,13 +1,11 @@
 """A stored bundle as the batcher runs it. This is where the server calls the predictor."""
 
-from typing import Any
-
+from convserve.answers import Answers, Ranking
 from convserve.errors import InputError
-from convserve.inputs.alike import fit_alike
-from convserve.inputs.fitting import count_samples, samples_in, working_bytes
-from convserve.items import Array
+from convserve.explanation import check_count
+from convserve.items import Item
 from convserve.limits import MAX_BATCH, MIB, MemoryBudget
-from convserve.predictor import Predictor, Ranking
+from convserve.predictor import Predictor
 from convserve.server.batcher import Payload
 from convserve.server.telemetry import metrics
 
@@ -20,12 +18,14 @@ _memory = MemoryBudget()
 class Query(Payload):
     """A payload for a bundle. A protocol says how it is read and how its result is written, and nothing between."""
 
-    items: Any = None
+    explains = False
+    items: list[Item]
 
-    def read(self, predictor: Predictor) -> Any:
+    def read(self, predictor: Predictor) -> list[Item]:
         raise NotImplementedError
 
-    def write(self, items: Any, rankings: list[Ranking], probabilities: Array) -> object:
+    def write(self, items: list[Item], entries: list[Ranking], answers: Answers, start: int) -> object:
+        """There is an entry for each good item. Their rows of `answers` begin at `start`."""
         raise NotImplementedError
 
 
@@ -38,37 +38,45 @@ class BundleModel:
 
     def prepare(self, query: Query) -> bool:
         items = query.items = query.read(self.predictor)
-        contract = self.predictor.contract
-        return working_bytes(items, contract) <= SMALL_COST and count_samples(items, contract) <= MAX_BATCH
+        return self.predictor.cost(items) <= SMALL_COST and self.predictor.count(items) <= MAX_BATCH
 
     def run(self, queries: list[Query]) -> list[object]:
-        if not queries[0].is_large:
-            return self._run_together(queries)
-        with _memory.hold(PARSED_PER_BYTE * queries[0].size):
-            queries[0].items = queries[0].read(self.predictor)
-        with _memory.hold(working_bytes(queries[0].items, self.predictor.contract)):
-            return self._run_together(queries)
-
-    def _run_together(self, queries: list[Query]) -> list[object]:
-        predictor, raws = self.predictor, [query.items for query in queries]
-        alike = fit_alike([raw[0] if type(raw) is list and len(raw) == 1 else raw for raw in raws], predictor.contract)
-        prepared: list[Any] = []
+        if queries[0].is_large:
+            return [self._run_large(queries[0])]
+        requests = self.predictor.prepare([query.items for query in queries])
         samples, ends = [], []
-        for raw, sample in zip(raws, alike, strict=True):
-            try:
-                prepared.append(predictor.fit(raw) if sample is None else [sample] if type(raw) is list else sample)
-                samples += samples_in(prepared[-1])
-            except InputError as error:
-                prepared.append(error)
+        for items in requests:
+            if not isinstance(items, InputError):
+                samples += [item.value for item in items if not item.error]
             ends.append(len(samples))
-        if not samples:
-            return prepared
-        probabilities = predictor.probabilities(samples)
-        rankings = predictor.rank(probabilities)
-        metrics.batches.append((self.key, [next(iter(ranking)) for ranking in rankings]))
-        results, start = [], 0
-        for query, items, end in zip(queries, prepared, ends, strict=True):
-            is_bad = isinstance(items, InputError)
-            results.append(items if is_bad else query.write(items, rankings[start:end], probabilities[start:end]))
+        answers = self.predictor.run(samples)
+        rankings = answers.rankings()
+        metrics.batches.append((self.key, answers.best_labels()))
+        results: list[object] = []
+        start = 0
+        for query, items, end in zip(queries, requests, ends, strict=True):
+            if isinstance(items, InputError):
+                results.append(items)
+            else:
+                results.append(query.write(items, rankings[start:end], answers, start))
             start = end
         return results
+
+    def _run_large(self, query: Query) -> object:
+        with _memory.hold(PARSED_PER_BYTE * query.size):
+            items = query.read(self.predictor)
+        with _memory.hold(self.predictor.cost(items)):
+            if query.explains:
+                return self._explain(query, items)
+            prepared, answers = self.predictor.answer(items)
+            metrics.batches.append((self.key, answers.best_labels()))
+            return query.write(prepared, answers.rankings(), answers, 0)
+
+    def _explain(self, query: Query, items: list[Item]) -> object:
+        check_count(self.predictor.count(items), self.predictor.contract.shape, self.predictor.limits)
+        [prepared] = self.predictor.prepare([items])
+        if isinstance(prepared, InputError):
+            return prepared
+        entries = self.predictor.explain_items(prepared)
+        metrics.batches.append((self.key, [entry["label"] for entry in entries]))
+        return query.write(prepared, entries, Answers.joined(self.predictor.labels, []), 0)

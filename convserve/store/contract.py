@@ -1,10 +1,11 @@
 """The input contract: everything needed to turn a payload into the tensor that a model was trained on."""
 
+import sys
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-Rows = Literal["samples", "steps", "channels"]
+RowMeaning = Literal["samples", "steps", "channels"]
 ImageFit = Literal["pad", "crop", "stretch"]
 LengthFit = Literal["resample", "pad"]
 Column = str | int
@@ -20,7 +21,7 @@ class Stored(BaseModel):
 class Columns(Stored):
     """The layout of the table that the model was trained on."""
 
-    rows: Rows
+    rows: RowMeaning
     features: tuple[Column, ...]
     label: Column | None = None
     ids: tuple[Column, ...] = ()
@@ -67,10 +68,12 @@ class SignalContract(Stored):
     time_step: PositiveFloat | None = None
     columns: Columns | None = None
 
-    def takes_length(self, length: int) -> bool:
+    @property
+    def lengths(self) -> range:
+        """The numbers of steps that the model accepts, which are not only that of its tensor."""
         if self.variable_length:
-            return self.variable_length.shortest <= length <= self.variable_length.longest
-        return length >= self.shape[1] if self.windows else length == self.shape[1]
+            return range(self.variable_length.shortest, self.variable_length.longest + 1)
+        return range(self.shape[1], sys.maxsize if self.windows else self.shape[1] + 1)
 
     def describe(self) -> str:
         channels, length = self.shape

@@ -16,11 +16,10 @@ import psutil
 import pyarrow
 import pyarrow.parquet
 import pytest
-from support import CONVSERVE, SAMPLES, best, encoded, eventually, republish, rows_of
+from support import CONVSERVE, SAMPLES, best, encoded, eventually, republish, rows_of, sample_digits
 
 import convserve
 from convserve import ConvserveError, InputError
-from convserve.inputs.datasets import read_idx
 from convserve.scoring import journal
 from convserve.scoring.journal import Journal
 
@@ -29,7 +28,7 @@ IDX = SAMPLES / "train-images-idx3-ubyte.gz"
 
 @pytest.fixture(scope="module")
 def pixels():
-    return np.array([record.read() for record in read_idx(IDX)])[::8][:600]
+    return np.array([item.value for item in sample_digits()])[::8][:600]
 
 
 @pytest.fixture(scope="module")

@@ -100,11 +100,11 @@ def test_export_refuses_an_engine_that_mixes_samples():
     inputs = np.random.default_rng(0).normal(size=(96, 4)).astype(np.float32)
 
     def engine(batch):
-        return batch - batch.mean(axis=0)
+        return {"logits": batch - batch.mean(axis=0)}
 
     engine.description = "leaky"
     with pytest.raises(ConvserveError, match="nothing was published"):
-        prove(engine, inputs, engine(inputs))
+        prove(engine, inputs, engine(inputs)["logits"])
 
 
 def test_the_report_and_the_logs(trained, tmp_path, cli):

@@ -7,8 +7,8 @@ import torch
 from PIL import Image, ImageDraw
 from torch.nn import functional
 
-from convserve.inputs.handwriting import normalise_handwriting
 from convserve.items import Array
+from convserve.preprocessing.handwriting import normalise_handwriting
 
 from ..options import Options
 

@@ -3,18 +3,19 @@
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from rich.console import Console
 
+from convserve.cpus import cpu_budget
 from convserve.errors import InputError, shorten, some
-from convserve.inputs.chunks import Row, fit_chunks
-from convserve.inputs.fitting import ShortStretchError
-from convserve.inputs.raw import Reading
-from convserve.inputs.readers import read
-from convserve.items import Array
-from convserve.limits import Limits
+from convserve.items import Array, Item
+from convserve.preprocessing import preprocessor_for
+from convserve.preprocessing.signal import ShortStretchError
+from convserve.reading.options import ReadOptions
+from convserve.reading.sources import opened, read, read_lazily
 from convserve.reports.evaluation import NO_LABEL
 from convserve.store.contract import ImageContract, SignalContract
 
@@ -32,45 +33,43 @@ class Dataset:
     samples: Array
     targets: Array
     root: str
-    rows: list[Row]
-    """Where each sample came from. Their samples are views of `samples`."""
+    items: list[Item]
+    """They say where each sample came from. Their values are views of `samples`."""
 
 
-def gather(path: Path, options: Options, console: Console) -> Dataset:
-    reading = Reading(None, Limits.for_own_files(), (), options.column_flags, True, bool(options.window))
-    records = list(read(path, reading, "train"))
-    if not records:
-        raise InputError(f"{path} holds no samples.")
-    contract = infer_contract(records, reading.columns, options)
-    rows, problems = [], []
+def gather(source: str | Path, options: Options, console: Console) -> Dataset:
+    reading = ReadOptions(
+        windowed=bool(options.window), flags=options.table, group=options.group, labelled=True, split="train"
+    )
+    found = list(read_lazily(source, reading))
+    if not found:
+        raise InputError(f"{source} holds no samples.")
+    contract = infer_contract(found, reading, options)
+    items, problems = [], []
     lost: Counter[str] = Counter()
-    for chunk in fit_chunks(records, contract):
-        for row in chunk:
-            if isinstance(row.sample, InputError) or not row.label:
-                problems.append(f"{row.id}: {row.sample if isinstance(row.sample, InputError) else NO_LABEL}")
-                lost[row.label or ""] += not isinstance(row.sample, ShortStretchError)
-            else:
-                rows.append(row)
-    names = [str(row.label) for row in rows]
-    counts = Counter(names)
+    for item in chain.from_iterable(preprocessor_for(contract).stream(opened(found, reading), cpu_budget())):
+        if item.error or not item.label:
+            problems.append(f"{item.id}: {item.error or NO_LABEL}")
+            lost[item.label or ""] += not isinstance(item.error, ShortStretchError)
+        else:
+            items.append(item)
+    counts = Counter(str(item.label) for item in items)
     _report(contract, counts, problems, console)
     _check_classes(counts, lost, problems)
     labels = tuple(sorted(counts))
     index = {label: position for position, label in enumerate(labels)}
-    samples = np.array([row.sample for row in rows])
-    rows = [row._replace(sample=sample) for row, sample in zip(rows, samples, strict=True)]
-    return Dataset(
-        contract, labels, samples, np.array([index[name] for name in names]), str(path) if path.is_dir() else "", rows
-    )
+    samples, targets = np.array([item.value for item in items]), np.array([index[str(item.label)] for item in items])
+    for item, sample in zip(items, samples, strict=True):
+        item.value = sample
+    return Dataset(contract, labels, samples, targets, str(source) if Path(source).is_dir() else "", items)
 
 
-def check_test_data(path: Path, data: Dataset, options: Options) -> None:
+def check_test_data(source: str | Path, data: Dataset, options: Options) -> None:
     """Find out before training, not after it, that the test data does not suit the model."""
-    reading = Reading(data.contract, Limits.for_own_files(), data.labels, options.column_flags, labelled=True)
-    rows = next(fit_chunks(read(path, reading), data.contract), [])
-    if not any(row.label and not isinstance(row.sample, InputError) for row in rows):
-        reason = rows[0].sample if rows and isinstance(rows[0].sample, InputError) else NO_LABEL
-        raise InputError(f"--test {path}: {reason}")
+    reading = ReadOptions.for_model(data.contract, data.labels, flags=options.table, labelled=True)
+    items = next(preprocessor_for(data.contract).stream(read(source, reading)), [])
+    if not any(item.label and not item.error for item in items):
+        raise InputError(f"--test {source}: {items[0].error if items and items[0].error else NO_LABEL}")
 
 
 def _report(

@@ -21,6 +21,6 @@ def examples_of(data: Dataset) -> bytes:
         if data.contract.kind == "image":
             as_image(sample).save(png := io.BytesIO(), "PNG")
             examples.append({"label": label, "png": base64.b64encode(png.getvalue()).decode()})
-        elif data.contract.takes_length(sample.shape[1]):
+        elif sample.shape[1] in data.contract.lengths:
             examples.append({"label": label, "signal": sample})
     return orjson.dumps(examples, option=orjson.OPT_SERIALIZE_NUMPY)

@@ -16,11 +16,11 @@ MIRRORS = {
 }
 
 
-def locate(data: str | Path) -> Path:
+def locate(data: str | Path) -> str | Path:
     """A file or folder of that name comes first."""
     name = str(data).lower()
     if name not in CLASSES or Path(data).exists():
-        return Path(data)
+        return data
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "convserve"
     if not (cache / f"{name}.npz").exists():
         arrays = _download(name, cache)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from convserve.errors import InputError
-from convserve.inputs.tables.roles import GROUPED
-from convserve.items import Array
+from convserve.items import Array, Item
+from convserve.reading.tables.layout import GROUPED
 from convserve.reports.evaluation import fingerprint
 from convserve.store.contract import SignalContract
 
@@ -52,14 +52,14 @@ def _draws(data: Dataset, group: str | None) -> tuple[Array, str]:
         # Copies of a sample, and for photos re-saved ones, have the same key.
         is_photo = data.contract.kind == "image" and min(data.contract.shape[1:]) > 32
         return np.array([_hash(key) for key in map(_outline if is_photo else fingerprint, data.samples)]), "sample"
-    recordings = [{row.group for row in data.rows if row.label == label} for label in data.labels]
+    recordings = [{item.group for item in data.items if item.label == label} for label in data.labels]
     if min(map(len, recordings)) >= LEAST_RECORDINGS:
-        keys: list[object] = [row.group for row in data.rows]
+        keys: list[object] = [item.group for item in data.items]
         by = "recording"
     else:
         shortest_class = int(np.bincount(data.targets).min()) * data.contract.windows.stride
         block = max(data.contract.shape[1], min(WINDOWS_PER_BLOCK * data.contract.shape[1], shortest_class // 5))
-        keys, by = [(row.id, (row.start or 0) // block) for row in data.rows], "block of time"
+        keys, by = [(item.id, _start(item) // block) for item in data.items], "block of time"
     firsts: dict[object, float] = {}
     for key, sample in zip(keys, data.samples, strict=True):
         if key not in firsts:
@@ -69,18 +69,22 @@ def _draws(data: Dataset, group: str | None) -> tuple[Array, str]:
 
 def _named_groups(data: Dataset, group: str) -> list[str]:
     names = []
-    for row in data.rows:
-        if row.group and row.group.startswith(GROUPED):
-            names.append(row.group)
+    for item in data.items:
+        if item.group and item.group.startswith(GROUPED):
+            names.append(item.group)
             continue
         try:
-            match = re.search(group, row.id.removeprefix(data.root))
+            match = re.search(group, item.id.removeprefix(data.root))
         except re.error:
             match = None
         if not match:
-            raise InputError(f"--group {group} is neither a column of {row.id} nor a pattern found in its path.")
+            raise InputError(f"--group {group} is neither a column of {item.id} nor a pattern found in its path.")
         names.append(match[match.lastindex or 0])
     return names
+
+
+def _start(window: Item) -> int:
+    return window.span.start if window.span else 0
 
 
 def _hash(key: bytes) -> float:
@@ -118,7 +122,7 @@ def _overlapping(data: Dataset, held: Array) -> Array:
         reach = (length - 1) // stride * stride
         starts: dict[str, set[int]] = defaultdict(set)
         for index in np.flatnonzero(held):
-            start = data.rows[index].start or 0
-            starts[data.rows[index].id].update(range(start - reach, start + reach + 1, stride))
-        touched[:] = [(row.start or 0) in starts[row.id] for row in data.rows]
+            start = _start(data.items[index])
+            starts[data.items[index].id].update(range(start - reach, start + reach + 1, stride))
+        touched[:] = [_start(item) in starts[item.id] for item in data.items]
     return touched

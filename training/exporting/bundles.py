@@ -9,12 +9,12 @@ import numpy as np
 import onnxscript.optimizer
 import torch
 
-from convserve.engines import Engine
+from convserve.answers import softmax
+from convserve.engines import LOGITS, Engine
 from convserve.engines.onnx import OnnxEngine
 from convserve.engines.torchscript import TorchScriptEngine
 from convserve.errors import ConvserveError
 from convserve.items import Array
-from convserve.predictor import softmax
 from convserve.store.manifest import (
     CPU_ONNX,
     EXAMPLES,
@@ -93,9 +93,9 @@ def manifest_of(files: dict[str, bytes], probe: Probe, logits: Array, **fields: 
 
 
 def prove(engine: Engine, inputs: Array, logits: Array) -> None:
-    together = engine(inputs)
-    comparisons = [(f"at batch {size}", engine(inputs[:size]), logits[:size]) for size in PROVED_BATCHES]
-    alone = np.concatenate([engine(inputs[index : index + 1]) for index in range(7)])
+    together = engine(inputs)[LOGITS]
+    comparisons = [(f"at batch {size}", engine(inputs[:size])[LOGITS], logits[:size]) for size in PROVED_BATCHES]
+    alone = np.concatenate([engine(inputs[index : index + 1])[LOGITS] for index in range(7)])
     comparisons.append(("for a sample alone and in a batch", alone, together[:7]))
     for case, got, expected in comparisons:
         if got.shape != expected.shape or not _agree(got, expected):

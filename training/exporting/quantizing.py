@@ -3,22 +3,20 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from convserve.engines import InSmallBatches, within_limit
+from convserve.engines import LOGITS, PROBE_TOLERANCE, InSmallBatches, within_limit
 from convserve.engines.onnx import OnnxEngine
 from convserve.errors import ConvserveError, InputError
-from convserve.inputs.chunks import fit_chunks
-from convserve.inputs.raw import ColumnFlags, Listed
-from convserve.inputs.readers import read
 from convserve.items import Array, Sample
 from convserve.limits import MAX_BATCH
-from convserve.predictor import PROBE_TOLERANCE, Predictor
+from convserve.predictor import Predictor
+from convserve.reading.options import TableFlags
 from convserve.reports.evaluation import NO_LABEL, fingerprint
-from convserve.store.contract import Rows
 from convserve.store.manifest import CPU_ONNX, EXAMPLES, FINGERPRINTS, ONNX, Bundle
 from convserve.store.versions import Publication, Store
 
@@ -51,29 +49,19 @@ class Quantized:
         )
 
 
-def quantize(
-    name: str,
-    data: str | Path,
-    *,
-    store: str | Path = "model_store",
-    label: str | None = None,
-    id: Listed = None,
-    time: str | None = None,
-    channels: Listed = None,
-    rows: Rows | None = None,
-) -> Quantized:
+def quantize(name: str, data: str | Path, *, store: str | Path = "model_store", **table: Any) -> Quantized:
     """Calibrate on a part of the labelled `data`, check on the rest, and publish an int8 version."""
     bundle = Store(store).find(name)
     if bundle.manifest.precision != "float32":
         raise InputError(f"{bundle} is int8 already. Name a float32 version, as {bundle.name}:VERSION.")
     original = Predictor(bundle, device="cpu")
-    path, flags = Path(locate(Path(data))), ColumnFlags.parse(label, id, time, channels, rows)
+    path, flags = locate(data), TableFlags(**table)
     calibration = _calibration(original, path, flags)
     graphs = int8_graphs(bundle, np.array(list(calibration.values())))
     engines = [original.engine, *(within_limit(OnnxEngine(graph, "cpu", 1), bundle) for graph in graphs)]
     checked, correct, agreed = 0, np.zeros(len(engines), int), np.zeros(len(engines), int)
     for samples, labels in _batches(original, path, flags, calibration):
-        found = np.array([engine(samples).argmax(axis=1) for engine in engines])
+        found = np.array([engine(samples)[LOGITS].argmax(axis=1) for engine in engines])
         checked += len(samples)
         correct += (found == labels).sum(axis=1)
         agreed += (found == found[0]).sum(axis=1)
@@ -98,20 +86,19 @@ def quantize(
     return Quantized(publication, checked, speed=speeds[best], float32_speed=before, **figures)
 
 
-def _labelled(predictor: Predictor, path: Path, flags: ColumnFlags) -> Iterator[tuple[Sample, str]]:
+def _labelled(predictor: Predictor, path: str | Path, flags: TableFlags) -> Iterator[tuple[Sample, str]]:
     problem, has_any = NO_LABEL, False
-    for chunk in fit_chunks(read(path, predictor.reading(flags, labelled=True)), predictor.contract):
-        for row in chunk:
-            if isinstance(row.sample, InputError):
-                problem = f"{row.id}: {row.sample}"
-            elif row.label:
-                has_any = True
-                yield row.sample, row.label
+    for item in chain.from_iterable(predictor.samples(path, flags, labelled=True)):
+        if item.error:
+            problem = f"{item.id}: {item.error}"
+        elif item.label:
+            has_any = True
+            yield item.value, item.label
     if not has_any:
         raise InputError(f"No sample of {path} can be used. {problem}")
 
 
-def _calibration(predictor: Predictor, path: Path, flags: ColumnFlags) -> dict[bytes, Sample]:
+def _calibration(predictor: Predictor, path: str | Path, flags: TableFlags) -> dict[bytes, Sample]:
     """Choose at most a quarter of the data. Hashes decide, so the order of the data does not matter."""
     count = 0
 
@@ -126,7 +113,7 @@ def _calibration(predictor: Predictor, path: Path, flags: ColumnFlags) -> dict[b
 
 
 def _batches(
-    predictor: Predictor, path: Path, flags: ColumnFlags, without: dict[bytes, Sample]
+    predictor: Predictor, path: str | Path, flags: TableFlags, without: dict[bytes, Sample]
 ) -> Iterator[tuple[Array, Array]]:
     classes = {label: index for index, label in enumerate(predictor.labels)}
     rest = (pair for pair in _labelled(predictor, path, flags) if fingerprint(pair[0]) not in without)
@@ -137,7 +124,7 @@ def _batches(
 def _publish(original: Bundle, graph: bytes, figures: dict[str, float], store: Store) -> Publication:
     manifest, engine = original.manifest, within_limit(OnnxEngine(graph, "cpu", 1), original)
     inputs = manifest.probe.inputs(manifest.input.shape, MAX_BATCH)
-    logits, alone = engine(inputs), InSmallBatches(engine, 1)(inputs)
+    logits, alone = engine(inputs)[LOGITS], InSmallBatches(engine, 1)(inputs)[LOGITS]
     if np.abs(logits - alone).max() > PROBE_TOLERANCE["int8"] * max(1, np.abs(logits).max()):
         raise ConvserveError("In int8, a sample's answer depends on its batch, so nothing was published.")
     kept = manifest.files.keys() & {FINGERPRINTS, EXAMPLES}

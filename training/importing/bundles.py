@@ -9,7 +9,7 @@ import onnx
 import torch
 from torch import nn
 
-from convserve.engines import InSmallBatches
+from convserve.engines import LOGITS, InSmallBatches
 from convserve.engines.onnx import OnnxEngine
 from convserve.engines.torchscript import TorchScriptEngine
 from convserve.errors import ConvserveError, InputError
@@ -163,7 +163,7 @@ def _convert(
             if source is model
             else TorchScriptEngine(torchscript.chain(normalise, model), "cpu", 1)
         )
-        outputs = InSmallBatches(original, 1)(inputs).reshape(len(inputs), -1)
+        outputs = InSmallBatches(original, 1)(inputs)[LOGITS].reshape(len(inputs), -1)
     except InputError:
         raise
     except Exception as error:  # each runtime has its own error types

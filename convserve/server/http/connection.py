@@ -19,6 +19,7 @@ from convserve.server.http.replies import Reply
 MAX_HEAD_BYTES = 64 * 1024
 HEAD_TOO_LARGE = f"The URL and headers take more than {MAX_HEAD_BYTES:,} bytes."
 LINGER_SECONDS = 5
+DRAINING_IDLE_SECONDS = 0.5  # A busy keep-alive client is told to close by its next reply instead.
 SLOWEST_UPLOAD = 50_000  # bytes a second
 IDLE_TIMEOUTS = 2.5  # longer than a load balancer's usual 60 s, so that it is the one to close
 RECEIVING_BYTES = 256 * MIB
@@ -159,12 +160,10 @@ class Connection(asyncio.Protocol):
             allowed = LINGER_SECONDS
         elif self._incoming:
             allowed = self._app.settings.timeout + self._incoming.body.tell() / SLOWEST_UPLOAD
+        elif self._clients.is_draining and not self._transport.get_write_buffer_size():
+            allowed = DRAINING_IDLE_SECONDS
         if not self._answering and now - self._since > allowed:
             self._transport.abort()
-
-    def close_if_idle(self, since: float) -> None:
-        if self._since < since and not (self._answering or self._backlog or self._incoming):
-            self._transport.close()
 
     # What a request calls
 

@@ -8,7 +8,6 @@ from convserve.server.http.app import App
 from convserve.server.http.connection import Clients, Connection
 
 DRAIN_SECONDS = 25
-IDLE_GRACE_SECONDS = 0.5  # A busy keep-alive client is told to close by its next reply instead.
 
 
 class Listener:
@@ -33,12 +32,10 @@ class Listener:
         deadline = perf_counter() + DRAIN_SECONDS
         await asyncio.sleep(0.02)
         while self._clients.open and perf_counter() < deadline:
-            for connection in list(self._clients.open):
-                connection.close_if_idle(perf_counter() - IDLE_GRACE_SECONDS)
             await asyncio.sleep(0.02)
 
     async def _expire_clients(self) -> None:
         while True:
-            await asyncio.sleep(1)
+            await asyncio.sleep(0.25)
             for connection in list(self._clients.open):
                 connection.expire(perf_counter())

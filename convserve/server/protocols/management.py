@@ -21,8 +21,8 @@ from convserve.errors import (
     ModelNotFoundError,
     shorten,
 )
-from convserve.inputs.json_text import parse_json
 from convserve.limits import MAX_BATCH
+from convserve.reading.json_text import parse_json
 from convserve.server.http.app import Request
 from convserve.server.http.replies import Reply, json_reply
 from convserve.server.http.routes import Route

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import orjson
 
+from convserve.answers import Answers, Ranking
 from convserve.errors import InputError, shorten
-from convserve.inputs.arrays import from_tensor
-from convserve.inputs.fitting import errors_in
-from convserve.inputs.json_arrays import parse_request_json
-from convserve.items import Array
-from convserve.predictor import Predictor, Ranking, best_first
+from convserve.items import Array, Item
+from convserve.predictor import Predictor
+from convserve.reading.arrays import from_tensor
+from convserve.reading.json_text import parse_request_json
 from convserve.server.http.replies import Reply
 from convserve.server.protocols.torchserve import Prediction
 
@@ -23,7 +23,7 @@ LENGTH = struct.Struct("<I")
 
 
 class Inference(Prediction):
-    def read(self, predictor: Predictor) -> Any:
+    def read(self, predictor: Predictor) -> list[Item]:
         request = self.request
         declared = request.headers.get(JSON_LENGTH, b"%d" % len(request.body)).strip()
         if not (declared.isdigit() and len(declared) < 12 and 0 < int(declared) <= len(request.body)):
@@ -40,46 +40,45 @@ class Inference(Prediction):
             raise InputError(f"The datatype {shorten(datatype)} is not one of BYTES, {', '.join(BINARY_TYPES)}.")
         if (size := _parameters(tensor).get("binary_data_size")) is None:
             data = _typed(tensor.get("data"), list | np.ndarray, "data")
-            return predictor.unpack(data if datatype == "BYTES" else from_tensor(data, tensor.get("shape"), datatype))
+            return predictor.read(data if datatype == "BYTES" else from_tensor(data, tensor.get("shape"), datatype))
         raw = memoryview(request.body)[int(declared) :]
         if size != len(raw):
             raise InputError(f"binary_data_size is {shorten(size)}, but {len(raw):,} bytes follow the JSON.")
         if datatype == "BYTES":
-            return predictor.unpack(_split_elements(raw, predictor))
+            return predictor.read(_split_elements(raw, predictor))
         if len(raw) % np.dtype(BINARY_TYPES[datatype]).itemsize:
             raise InputError(f"{len(raw):,} bytes are no whole number of {datatype} values.")
-        return predictor.unpack(from_tensor(np.frombuffer(raw, BINARY_TYPES[datatype]), tensor.get("shape"), datatype))
+        return predictor.read(from_tensor(np.frombuffer(raw, BINARY_TYPES[datatype]), tensor.get("shape"), datatype))
 
-    def write(self, items: Any, rankings: list[Ranking], probabilities: Array) -> Any:
-        for error in errors_in(items):  # A tensor has no place for a window that failed.
-            return error
-        model, bundle, outputs, tail = self.model, self.model.bundle, [], []
+    def write(self, items: list[Item], entries: list[Ranking], answers: Answers, start: int) -> Reply | Exception:
+        for item in items:
+            if item.error:  # A tensor has no place for a window that failed.
+                return item.error
+        answers, outputs, tail = answers[start : start + len(items)], [], []
         for name, is_binary, classes in self._outputs:
-            values = probabilities if name == "probabilities" else np.array([next(iter(r)) for r in rankings], object)
-            if classes:
-                order = best_first(probabilities, classes).tolist()
-                rows = zip(probabilities.tolist(), order, strict=True)
-                values = np.array(
-                    [[f"{row[i]:f}:{i}:{model.predictor.labels[i]}" for i in best] for row, best in rows], object
-                )
+            values = _values(answers, name, classes)
             is_text = values.dtype == object
-            output: dict[str, object] = {
-                "name": name,
-                "datatype": "BYTES" if is_text else "FP32",
-                "shape": values.shape,
-            }
+            output: dict[str, object] = {"name": name, "datatype": "BYTES" if is_text else "FP32"}
+            output["shape"] = values.shape
             if is_binary:
                 tail.append(b"".join(map(_element, values.flat)) if is_text else values.astype("<f4").tobytes())
                 output["parameters"] = {"binary_data_size": len(tail[-1])}
             else:
                 output["data"] = values.ravel().tolist()
             outputs.append(output)
-        answer = {"model_name": bundle.name, "model_version": bundle.version, "outputs": outputs}
+        answer = {"model_name": self.model.bundle.name, "model_version": self.model.bundle.version, "outputs": outputs}
         head = orjson.dumps(answer if self._id is None else answer | {"id": self._id.encode(errors="replace").decode()})
         if not tail:
-            return Reply(200, head, model.headers)
-        headers = b"%s%s: %d\r\n" % (model.headers, JSON_LENGTH, len(head))
+            return Reply(200, head, self.model.headers)
+        headers = b"%s%s: %d\r\n" % (self.model.headers, JSON_LENGTH, len(head))
         return Reply(200, b"".join([head, *tail]), headers, b"application/octet-stream")
+
+
+def _values(answers: Answers, output: str, classes: int) -> Array:
+    if classes:
+        rows = zip(answers.probabilities, answers.best(classes).tolist(), strict=True)
+        return np.array([[f"{row[i]:f}:{i}:{answers.labels[i]}" for i in best] for row, best in rows], object)
+    return answers.probabilities if output == "probabilities" else np.array(answers.best_labels(), object)
 
 
 def _typed(value: Any, kind: Any, what: str) -> Any:

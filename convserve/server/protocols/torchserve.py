@@ -5,11 +5,10 @@ from typing import Any
 
 import orjson
 
+from convserve.answers import Answers, Ranking, as_reply
 from convserve.errors import InputError
-from convserve.explanation import check_count
-from convserve.inputs.fitting import count_samples
-from convserve.items import Array
-from convserve.predictor import Predictor, Ranking
+from convserve.items import Item
+from convserve.predictor import Predictor
 from convserve.server.http.app import SMALL_BODY, Request
 from convserve.server.http.replies import JSON_OPTIONS, Reply, json_reply
 from convserve.server.http.routes import Route
@@ -23,7 +22,7 @@ class Prediction(Query):
     def __init__(self, request: Request, model: BundleModel) -> None:
         self.request, self.model = request, model
         self.size, self.started = len(request.body), request.arrived
-        self.is_large = self.size > SMALL_BODY or isinstance(self, Explanation)
+        self.is_large = self.size > SMALL_BODY or self.explains
 
     @classmethod
     def submit(cls, service: Service, request: Request) -> Coroutine[Any, Any, None] | None:
@@ -44,13 +43,11 @@ class Prediction(Query):
     def is_abandoned(self) -> bool:
         return self.request.client.is_gone()
 
-    def read(self, predictor: Predictor) -> Any:
-        return predictor.unpack(self.request.body)
+    def read(self, predictor: Predictor) -> list[Item]:
+        return predictor.read(self.request.body)
 
-    def write(self, items: Any, rankings: list[Ranking], probabilities: Array) -> Reply:
-        return self.reply_with(Predictor.reply(items, iter(rankings)))
-
-    def reply_with(self, answer: object) -> Reply:
+    def write(self, items: list[Item], entries: list[Ranking], answers: Answers, start: int) -> Reply | Exception:
+        answer = as_reply(items, iter(entries))
         if self.envelope:
             answer = {self.envelope: answer if isinstance(answer, list) else [answer]}
         return Reply(200, orjson.dumps(answer, option=JSON_OPTIONS), self.model.headers)
@@ -60,14 +57,7 @@ class Prediction(Query):
 
 
 class Explanation(Prediction):
-    def read(self, predictor: Predictor) -> Any:
-        items = super().read(predictor)
-        check_count(count_samples(items, predictor.contract), predictor.contract.shape, predictor.limits)
-        return items
-
-    def write(self, items: Any, rankings: list[Ranking], probabilities: Array) -> Reply:
-        predictor = self.model.predictor
-        return self.reply_with(predictor.explanations(items, probabilities, predictor.probabilities))
+    explains = True
 
 
 def ping(service: Service, request: Request) -> Reply:

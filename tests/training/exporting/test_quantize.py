@@ -3,18 +3,17 @@ import onnx
 import pytest
 from convserve.training import quantize, train
 from convserve.training.exporting import int8
-from support import SAMPLES, SEVEN, best, rows_of
+from support import SAMPLES, SEVEN, best, rows_of, sample_digits
 
 import convserve
 from convserve import ConvserveError
-from convserve.inputs.datasets import read_idx
 from convserve.store.versions import Store
 
 
 @pytest.fixture(scope="module")
 def lenet(tmp_path_factory):
-    home, records = tmp_path_factory.mktemp("int8"), list(read_idx(SAMPLES / "train-images-idx3-ubyte.gz"))
-    np.savez(home / "digits.npz", x=[record.read() for record in records], y=[record.label for record in records])
+    home, records = tmp_path_factory.mktemp("int8"), sample_digits()
+    np.savez(home / "digits.npz", x=[record.value for record in records], y=[record.label for record in records])
     train(home / "digits.npz", "lenet", arch="lenet", epochs=3, store=home / "store", runs=home, quiet=True)
     return home / "store", home / "digits.npz"
 

@@ -1,0 +1,88 @@
+"""An engine's outputs as answers. They stay objects until a protocol writes them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from convserve.engines import LOGITS
+from convserve.items import Array, Item
+from convserve.store.manifest import Manifest
+
+TOP_K = 5
+Ranking: TypeAlias = dict[str, float]
+
+
+def softmax(logits: Array) -> Array:
+    exponentials: Array = np.exp(logits - logits.max(axis=1, keepdims=True))
+    exponentials /= exponentials.sum(axis=1, keepdims=True)
+    return exponentials
+
+
+class Answer(NamedTuple):
+    label: str
+    probability: float
+    ranking: Ranking
+
+
+class Answers:
+    """The answers to some samples, with a row of probabilities each in the order of the labels."""
+
+    __slots__ = ("labels", "probabilities")
+
+    def __init__(self, labels: Sequence[str], probabilities: Array) -> None:
+        self.labels, self.probabilities = labels, probabilities
+
+    @classmethod
+    def of_outputs(cls, outputs: Mapping[str, Array], manifest: Manifest) -> "Answers":
+        return cls(manifest.labels, softmax(outputs[LOGITS]))
+
+    @classmethod
+    def joined(cls, labels: Sequence[str], parts: Sequence["Answers"]) -> "Answers":
+        no_rows = np.empty((0, len(labels)), np.float32)
+        return cls(labels, np.concatenate([no_rows, *(part.probabilities for part in parts)]))
+
+    def __len__(self) -> int:
+        return len(self.probabilities)
+
+    def __getitem__(self, rows: slice) -> "Answers":
+        return Answers(self.labels, self.probabilities[rows])
+
+    def __iter__(self) -> Iterator[Answer]:
+        for ranking in self.rankings():
+            label = next(iter(ranking))
+            yield Answer(label, ranking[label], ranking)
+
+    def best(self, count: int) -> Array:
+        """The indexes of each row's likeliest classes. Of equal ones, the earlier comes first."""
+        return (-self.probabilities).argsort(axis=1, kind="stable")[:, :count]
+
+    def best_labels(self) -> list[str]:
+        labels = self.labels
+        return [labels[index] for index in self.probabilities.argmax(axis=1).tolist()]
+
+    def rankings(self, top_k: int = TOP_K) -> list[Ranking]:
+        labels, rows = self.labels, zip(self.best(top_k).tolist(), self.probabilities.tolist(), strict=True)
+        return [{labels[index]: row[index] for index in order} for order, row in rows]
+
+
+def as_reply(items: Sequence[Item], entries: Iterator[Any]) -> Any:
+    """Put the next entry where each prepared item stood in its request, and an error where one failed."""
+    if len(items) == 1 and not items[0].place:
+        return next(entries)
+    return nested(items, ({"error": str(item.error)} if item.error else next(entries) for item in items))
+
+
+def nested(items: Sequence[Item], values: Iterable[Any]) -> Any:
+    """Arrange a value for each item in lists, as the items' places say."""
+    lists: dict[tuple[int, ...], list[Any]] = {(): []}
+
+    def list_at(place: tuple[int, ...]) -> list[Any]:
+        if place not in lists:
+            lists[place] = []
+            list_at(place[:-1]).append(lists[place])
+        return lists[place]
+
+    for item, value in zip(items, values, strict=True):
+        list_at(item.place[:-1]).append(value)
+    return lists[()] if items[0].place else lists[()][0]

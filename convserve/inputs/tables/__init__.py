@@ -1,1 +1,0 @@
-"""Tables of every format become one `Table`, whose columns get roles and whose rows become records."""

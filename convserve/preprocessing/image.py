@@ -1,0 +1,110 @@
+"""Images and pixel arrays to the model's channels and size."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from convserve.items import Array, Item, Sample, Signal
+from convserve.preprocessing.pixels import WHITE, unit_pixels, upright_and_opaque
+from convserve.preprocessing.preprocessor import Preprocessor
+from convserve.reading.arrays import channels_first
+from convserve.reading.images import ImageFile, decode, decode_together
+from convserve.store.contract import ImageContract
+
+BYTES_PER_PIXEL = 10  # This covers a decoded image and its working copies.
+DRAFT_MARGIN = 4  # A JPEG decoded at reduced size keeps this many pixels for each of the model's, each way.
+LARGEST_TOGETHER = 128 * 128  # Above this, a call's fixed cost no longer matters.
+
+
+class ImagePreprocessor(Preprocessor):
+    def __init__(self, contract: ImageContract) -> None:
+        super().__init__(contract.shape)
+        self._contract = contract
+        self._mode = "L" if contract.shape[0] == 1 else "RGB"
+        self._size = contract.shape[2], contract.shape[1]
+        self._takes_own_size_as_is = not contract.resize
+        self._least_side = DRAFT_MARGIN * max(contract.resize or 0, *contract.shape)
+
+    def cost(self, item: Item) -> int:
+        return super().cost(item) + (item.value.pixels * BYTES_PER_PIXEL if type(item.value) is ImageFile else 0)
+
+    def _samples(self, item: Item) -> list[Item]:
+        value = item.value
+        if type(value) is ImageFile:
+            value = decode(value, self._least_side if self._contract.preprocessing >= 2 else None, self._mode)
+        return [self._holding(item, self._of_image(value) if isinstance(value, Image.Image) else self._of_array(value))]
+
+    def _of_array(self, value: Array | Signal) -> Sample:
+        if isinstance(value, Signal):
+            value = value.values[0] if value.is_row else value.values.T
+        pixels = unit_pixels(channels_first(value, self._contract))
+        if len(pixels) == self.shape[0] and self._takes_own_size_as_is:
+            return pixels
+        rounded = np.rint(pixels * WHITE).astype(np.uint8)
+        return self._of_image(Image.fromarray(rounded[0] if len(rounded) == 1 else rounded.transpose(1, 2, 0)))
+
+    def _of_image(self, image: Image.Image) -> Sample:
+        is_bare_pixels = image.mode == self._mode and not (image.format or image.info or 0 in image.size)
+        return self._sized(
+            image if is_bare_pixels else upright_and_opaque(image, self._mode, self._contract.background)
+        )
+
+    def _sized(self, image: Image.Image) -> Sample:
+        channels, height, width = self.shape
+        if image.size != self._size or not self._takes_own_size_as_is:
+            image = _resize(image, self._contract)
+        if image.mode == "F":
+            return np.repeat(np.asarray(image)[None], channels, axis=0)
+        return _of_bytes(np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, channels).transpose(2, 0, 1))
+
+    def _stacked(self, values: Array) -> Array | None:
+        return _of_bytes(values) if values.dtype == np.uint8 and self._takes_own_size_as_is else None
+
+    def _together(self, values: list[Any]) -> dict[int, Sample]:
+        if not self._takes_own_size_as_is or self._size[0] * self._size[1] > LARGEST_TOGETHER:
+            return {}
+        form = self._mode, self._size
+        files = {at: file for at, file in enumerate(values) if type(file) is ImageFile and file.plain_png == form}
+        if not files:
+            return super()._together(values)
+        pixels = decode_together(list(files.values()), *form)
+        return {} if pixels is None else dict(zip(files, _of_bytes(pixels), strict=True))
+
+
+def _of_bytes(pixels: Array) -> Sample:
+    return np.divide(pixels, WHITE, order="C")
+
+
+def _resize(image: Image.Image, contract: ImageContract) -> Image.Image:
+    _, height, width = contract.shape
+    resample = Image.Resampling.BILINEAR  # Pillow antialiases when it shrinks
+    if contract.resize:
+        return _resize_and_crop(image, contract.resize, width, height)
+    if contract.fit == "stretch":
+        return image.resize((width, height), resample, reducing_gap=8)
+    if contract.fit == "crop":
+        scale = min(image.width / width, image.height / height)
+        left, top = max(0, image.width - width * scale) / 2, max(0, image.height - height * scale) / 2
+        box = (left, top, image.width - left, image.height - top)
+        return image.resize((width, height), resample, box, reducing_gap=8)
+    scale = min(width / image.width, height / image.height)
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    colour = float(contract.background == "white") if image.mode == "F" else contract.background
+    canvas = Image.new(image.mode, (width, height), colour)
+    corner = (width - size[0]) // 2, (height - size[1]) // 2
+    canvas.paste(image.resize(size, resample, reducing_gap=8), corner)
+    return canvas
+
+
+def _resize_and_crop(image: Image.Image, shorter: int, width: int, height: int) -> Image.Image:
+    """The result is, pixel for pixel, that of torchvision's Resize and CenterCrop."""
+    kept = [min(side, 8 * min(image.size)) for side in image.size]  # a long strip would grow enormous
+    image = _centre(image, *kept)
+    size = int(shorter * image.width / min(kept)), int(shorter * image.height / min(kept))
+    return _centre(image.resize(size, Image.Resampling.BILINEAR), width, height)
+
+
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+    return image.crop((left, top, left + width, top + height))

@@ -1,0 +1,1 @@
+"""Bytes, files, folders and URIs to items. Nothing here knows of tensors."""

@@ -1,0 +1,83 @@
+"""Multipart and URL-encoded forms, and files sent as base64."""
+
+import binascii
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+from urllib.parse import unquote_to_bytes
+
+from convserve.errors import InputError
+from convserve.items import Item
+from convserve.reading.options import ReadOptions
+
+FIELDS = ("data", "body", "file", "image")
+BASE64 = re.compile(rb"\s*(?:data:[^,]{0,200};base64,)?([A-Za-z0-9+/_ \r\n-]{8,}+)[=\s]*+")
+# A space is a '+' that URL decoding has been at.
+TO_STANDARD = bytes.maketrans(b"-_ ", b"+/+")
+
+
+class Part(NamedTuple):
+    name: str
+    is_file: bool
+    content: bytes
+
+
+def read_multipart(body: bytes, item: Item, options: ReadOptions) -> list[Item]:
+    """The boundary is the body's first line, so a wrong or missing Content-Type does no harm."""
+    first_line = body.lstrip(b"\r\n")[:80].partition(b"\n")[0]
+    newline = b"\r\n" if first_line.endswith(b"\r") else b"\n"
+    boundary = newline + first_line.rstrip()
+    options.limits.check("max_samples", body.count(boundary) - 100, "files")  # leaves room for plain fields
+    *sections, tail = body.split(boundary)
+    if not tail.startswith(b"--") or not sections:
+        raise InputError("The multipart body is cut short: its closing boundary is missing.")
+    parts = []
+    for section in filter(None, sections):
+        headers, blank_line, content = section.partition(newline * 2)
+        if not blank_line:
+            raise InputError("A part of the multipart body has no empty line after its headers.")
+        name = re.search(rb'(?i)[; ]name="?([^";\r\n]*)', headers[:4096])
+        parts.append(Part(name[1].decode("latin-1") if name else "", b"filename" in headers.lower(), content))
+    return _items(parts, item)
+
+
+def read_urlencoded(body: bytes, item: Item, _: ReadOptions) -> list[Item]:
+    fields = (field.partition(b"=") for field in body.split(b"&", 1000))
+    return _items([Part(name.decode("latin-1"), False, _unquote(value)) for name, _, value in fields], item)
+
+
+def read_base64(text: bytes, item: Item, _: ReadOptions) -> list[Item]:
+    if (content := from_base64(text)) is None:
+        raise InputError("The text begins as a file in base64, but holds other characters further on.")
+    return [replace(item, value=content)]
+
+
+def _items(parts: list[Part], form: Item) -> list[Item]:
+    files = payloads(parts)
+    if len(files) == 1:
+        return [replace(form, value=files[0])]
+    return [replace(form, value=file, place=(*form.place, index)) for index, file in enumerate(files)]
+
+
+def payloads(parts: Sequence[Part]) -> list[bytes]:
+    """Return the files of a form, or else the field that holds the payload."""
+    chosen = [part for part in parts if part.is_file] or [part for part in parts if part.name in FIELDS]
+    if not chosen and len(parts) != 1:
+        raise InputError("The form holds no file and no 'data' field. Send one as curl -F data=@FILE.")
+    return [part.content for part in chosen or parts]
+
+
+def from_base64(text: bytes) -> bytes | None:
+    """It may be plain, URL-safe or in a data URL, with or without padding. Other text gives None."""
+    if not (match := BASE64.fullmatch(text)):
+        return None
+    letters = match[1].translate(TO_STANDARD, b"\r\n")
+    has_a_spare_letter = len(letters) % 4 == 1
+    return binascii.a2b_base64((letters[:-1] if has_a_spare_letter else letters) + b"==")
+
+
+def _unquote(value: bytes) -> bytes:
+    # In slices that start at an escape, since the library splits all of its input into a list at once.
+    slices = re.finditer(rb"(?s).{1,65536}[^%]*+", value.replace(b"+", b" "))
+    return b"".join(unquote_to_bytes(piece[0]) for piece in slices)

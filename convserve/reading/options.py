@@ -1,0 +1,55 @@
+"""What a reader knows about its job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from convserve.errors import InputError
+from convserve.limits import Limits
+from convserve.store.contract import Columns, ImageContract, RowMeaning, SignalContract
+
+Split = Literal["train", "test"]
+
+
+@dataclass(frozen=True)
+class TableFlags:
+    """What the user says about a table, in every command and in Python."""
+
+    label: str | None = None
+    """The label column, by name or by position from 0."""
+    id: str | None = None
+    """Columns that identify a sample or a recording, separated by commas."""
+    time: str | None = None
+    """The time column."""
+    channels: str | None = None
+    """The columns to read, in the model's order, separated by commas."""
+    rows: RowMeaning | None = None
+    """What a row is, where that is ambiguous."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Training has no model yet, so it has no contract, and its columns are those of the first table."""
+
+    contract: ImageContract | SignalContract | None = None
+    labels: tuple[str, ...] = ()
+    columns: Columns | None = None
+    windowed: bool = False
+    flags: TableFlags = field(default_factory=TableFlags)
+    keep: str | Sequence[str] | None = None  # The cells of these columns are carried to the output.
+    group: str | None = None
+    labelled: bool = False
+    split: Split = "test"
+    limits: Limits = field(default_factory=Limits.for_own_files)
+    is_request: bool = False  # A stranger's bytes get only the formats whose cost the limits bound.
+
+    @classmethod
+    def for_model(cls, contract: ImageContract | SignalContract, labels: tuple[str, ...], **more: Any) -> "ReadOptions":
+        return cls(contract, labels, contract.columns, contract.kind == "signal" and bool(contract.windows), **more)
+
+
+def unusable(what: str, options: ReadOptions) -> InputError:
+    if options.contract is None:
+        return InputError(f"Got {what}.")
+    files = "PNG, JPEG, BMP, GIF, WebP, TIFF" if options.contract.kind == "image" else "CSV"
+    return InputError(f"Got {what}. The model takes {options.contract.describe()}. Send {files}, JSON or .npy.")

@@ -1,0 +1,170 @@
+"""A path, a pattern or a URI to its files, and those to items."""
+
+import glob
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from stat import S_ISREG
+from typing import IO, Any
+
+from convserve.errors import InputError
+from convserve.items import File, Item
+from convserve.reading import folders, images, uris
+from convserve.reading.formats import read_item
+from convserve.reading.options import ReadOptions
+from convserve.reading.tables.layout import with_columns_of
+
+
+def read(source: str | Path, options: ReadOptions) -> Iterator[Item]:
+    """Yield every item of a source. A file that cannot be read gives an item with the error, or raises if alone."""
+    return opened(read_lazily(source, options), options)
+
+
+def read_lazily(source: str | Path, options: ReadOptions) -> Iterator[Item]:
+    """Read as `read` does, but leave images as a `File`, for a caller that opens them later or elsewhere."""
+    found = Source.named(source)
+    return found.read(found.files(options), options, found.prefix)
+
+
+def opened(items: Iterable[Item], options: ReadOptions) -> Iterator[Item]:
+    for item in items:
+        if type(item.value) is File:
+            yield from read_item(item, options)
+        else:
+            yield item
+
+
+class Disk:
+    """The local file system. Through fsspec, listing a large folder would take twice as long."""
+
+    def entries(self, folder: str) -> list[tuple[str, File | None]]:
+        with os.scandir(folder) as entries:
+            # The entry's own test is the faster, but raises for a loop of links.
+            return [
+                (e.name, None if (Path(e) if e.is_symlink() else e).is_dir() else _on_disk(e.path)) for e in entries
+            ]
+
+    def entry(self, path: str) -> File | None:
+        if not os.path.lexists(path):
+            raise FileNotFoundError(path)
+        return None if Path(path).is_dir() else _on_disk(path)
+
+    def matches(self, pattern: str) -> list[str]:
+        return glob.glob(pattern, recursive=True)  # noqa: PTH207
+
+    def identity(self, folder: str) -> str:
+        return os.path.realpath(folder)
+
+
+@dataclass(frozen=True)
+class Source:
+    """It can travel to another process, which has another working directory."""
+
+    shown: str
+    path: str
+    storage: Disk | uris.ObjectStore
+    prefix: str  # With this before it, a file's id is the path as the user would write it.
+    file: File | None = None  # It is set if the source is one file.
+    pattern_root: str | None = None  # It is set for a pattern, whose matches are named from here.
+
+    @classmethod
+    def named(cls, source: str | Path) -> "Source":
+        shown = uris.shown(str(source))
+        storage: Disk | uris.ObjectStore
+        storage, path = uris.locate(str(source)) if uris.is_uri(str(source)) else (Disk(), os.path.abspath(source))  # noqa: PTH100
+        try:
+            file = storage.entry(path)
+        except FileNotFoundError:
+            if not glob.has_magic(shown):
+                raise InputError(f"{shown}: No such file or folder.") from None
+            return cls(shown, path, storage, "", pattern_root=_pattern_root(shown, path))
+        prefix = shown[: shown.rfind("/") + 1] if file else "" if shown == "." else f"{shown.rstrip('/')}/"
+        return cls(shown, path, storage, prefix, file)
+
+    def files(self, options: ReadOptions) -> Iterator[Item]:
+        """Yield an item with a `File` for each, in the order of their names."""
+        if self.file is None:
+            files = self._walk(self.path, "") if self.pattern_root is None else self._matches(self.pattern_root)
+            for index, file in enumerate(folders.chosen_files(files, options)):
+                file.place = (index,)
+                yield file
+            return
+        folder, _, name = self.path.rpartition("/")
+        if options.labelled and folders.IDX_IMAGES.fullmatch(name):
+            neighbours = [Item(*entry) for entry in self.storage.entries(folder)]
+            yield folders.with_idx_labels(Item(name, self.file), neighbours)
+        else:
+            yield Item(name, self.file)
+
+    def read(self, files: Iterable[Item], options: ReadOptions, prefix: str = "") -> Iterator[Item]:
+        """Read some of `files`, and leave the images among them unopened."""
+        is_empty = True
+        for file in files:
+            file.id, is_empty = prefix + file.id, False
+            if self.is_left_unopened(file):
+                yield file
+                continue
+            items = read_item(file, options)
+            head = list(islice(items, 2))
+            if self.file and len(head) == 1 and head[0].error and head[0].id == file.id:
+                raise head[0].error.at(self.shown)
+            for item in chain(head, items):
+                options = options if options.contract else with_columns_of(item, options)
+                yield item
+        if is_empty:
+            raise InputError(f"There are no files in {self.shown}.")
+
+    def is_left_unopened(self, file: Item) -> bool:
+        return self.file is None and file.id.lower().endswith(images.SUFFIXES)
+
+    def _walk(self, folder: str, prefix: str, above: frozenset[str] = frozenset()) -> Iterator[Item]:
+        identity = self.storage.identity(folder)
+        if identity in above:  # A link may lead back up.
+            return
+        for name, file in sorted(self.storage.entries(folder), key=lambda entry: entry[0]):
+            if folders.is_clutter(name, is_folder=file is None):
+                continue
+            if file is None:
+                yield from self._walk(f"{folder}/{name}", f"{prefix}{name}/", above | {identity})
+            else:
+                yield Item(prefix + name, file)
+
+    def _matches(self, root: str) -> Iterator[Item]:
+        inside = "\0"  # This is the last folder that matched, whose files may match too.
+        for path in sorted(
+            set(map(os.path.normpath, self.storage.matches(self.path))), key=lambda path: path.split("/")
+        ):
+            file, name = self.storage.entry(path), os.path.relpath(path, root) if root else path
+            if path.startswith(inside) or folders.is_clutter(path.rpartition("/")[2], is_folder=file is None):
+                continue
+            if file is None:
+                inside = f"{path}/"
+                yield from self._walk(path, f"{name}/")
+            else:
+                yield Item(name, file)
+
+
+def _pattern_root(shown: str, path: str) -> str:
+    """A match on a disk is named as the pattern is, and one in an object store from the pattern's fixed start."""
+    if not uris.is_uri(shown):
+        return "" if shown.startswith("/") else str(Path.cwd())
+    parts = path.split("/")
+    return "/".join(parts[: next(index for index, part in enumerate(parts) if glob.has_magic(part))])
+
+
+def _on_disk(path: str) -> File:
+    try:
+        status = os.stat(path)  # noqa: PTH116
+    except OSError:
+        return File(_refuse_to_open, 0)
+    if not S_ISREG(status.st_mode):
+        return File(_refuse_to_open, 0)
+    opener: Any = partial(open, path, "rb", 0)
+    return File(opener, status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+
+
+def _refuse_to_open() -> IO[bytes]:
+    raise InputError("This is a broken link, a pipe or a device, not a file.")

@@ -1,0 +1,322 @@
+"""Which column of a table is what: by flag, by the model's memory, or by name."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+
+from convserve.errors import InputError, shorten, some
+from convserve.items import Item, Signal
+from convserve.reading.options import ReadOptions
+from convserve.reading.tables.cells import is_missing, is_number, number, text
+from convserve.reading.tables.table import Table
+from convserve.store.contract import Column, Columns, ImageContract, RowMeaning
+
+GROUPED = "group:"  # This marks a group that comes from the --group column.
+LABEL = re.compile(r"labels?|class(es)?|target|category|activity|gesture|(class|label|activity)_?(name|label)")
+COUNTER = re.compile(r"|index|idx|unnamed_\d+|row|step|frame|index_level_\d+")
+ID = re.compile(
+    r"id|uuid|\w+_id|id_\w+|(subject|user|class|activity)id|subject|user|person|participant|patient|session|trial|recording|series|device"
+    r"|sample|file(_?name)?|path|name"
+)
+REMARK = re.compile(r"(note|remark|comment|description)s?")
+TIME = re.compile(
+    r"(t|ts|time|date|date_?time|elapsed|epoch)(_?(s|ms|us|ns|sec|seconds|utc))?"
+    r"|\w*time_?stamp\w*|seconds(_elapsed)?|ms|millis(econds)?"
+)
+
+
+@dataclass
+class Layout:
+    rows: RowMeaning = "samples"
+    features: list[int] = field(default_factory=list)
+    label: int | None = None
+    ids: list[int] = field(default_factory=list)
+    time: int | None = None
+    group: int | None = None
+    kept: list[int] = field(default_factory=list)
+    ids_are_flagged: bool = False
+    open_ended: bool = False
+    """Rows may differ in length: the features run to the end of each."""
+    columns: Columns | None = None
+    """This is set if the layout was inferred, and a model must remember it."""
+
+    def roles(self) -> set[int | None]:
+        return {self.label, self.time, self.group, *self.ids}
+
+    def set_label(self, column: int) -> None:
+        self.label = column
+        self.features = [feature for feature in self.features if feature != column]
+
+
+@lru_cache(maxsize=4096)
+def key(name: str) -> str:
+    """Case, spaces and punctuation do not tell columns apart: 'Acc X' is 'acc_x'."""
+    return "_".join(re.findall(r"[^\W_]+", unicodedata.normalize("NFKC", name).casefold()))
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> str:
+    """This is `key` with camelCase taken apart: 'userId' is 'user_id'."""
+    return key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+
+
+def is_id(name: str) -> bool:
+    return bool(ID.fullmatch(words(name)) or COUNTER.fullmatch(words(name)))
+
+
+def has_role(name: str) -> bool:
+    return is_id(name) or any(role.fullmatch(words(name)) for role in (LABEL, TIME, REMARK))
+
+
+def listed(columns: str | Sequence[str] | None) -> list[str]:
+    """A flag separates its columns by commas, and Python may give a list."""
+    return [name.strip() for name in (columns.split(",") if isinstance(columns, str) else columns)] if columns else []
+
+
+def with_columns_of(item: Item, options: ReadOptions) -> ReadOptions:
+    """Where there is no model yet, later tables bind to the columns of the first."""
+    if options.columns or type(item.value) is not Signal or not item.value.columns:
+        return options
+    return replace(options, columns=item.value.columns)
+
+
+class Finder:
+    """It looks columns up by their exact name, then ignoring case and punctuation."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        self._exact: dict[str, list[int]] = {}
+        self._loose: dict[str, list[int]] = {}
+        for index, name in enumerate(table.names or ()):
+            self._exact.setdefault(name, []).append(index)
+            self._loose.setdefault(key(name), []).append(index)
+
+    def named(self, name: Column | None) -> int | None:
+        if not isinstance(name, str):
+            return None
+        found = self._exact.get(name) or self._loose.get(key(name), [])
+        if len(found) > 1:
+            raise InputError(f"{len(found)} columns are called {shorten(name)}. Rename all but one.")
+        return found[0] if found else None
+
+    def flagged(self, flag: str, column: str) -> int:
+        width = self._table.width
+        if column in self._exact or not column.removeprefix("-").isdecimal():
+            if (found := self.named(column)) is not None:
+                return found
+        elif -width <= int(column) < width:
+            return int(column) % width
+        raise InputError(f"{flag} {column} matches no column. {listing(self._table)}")
+
+
+def listing(table: Table) -> str:
+    if not table.names:
+        return f"The table has no header, so its {table.width} columns go by position, from 0."
+    return f"The table has {some(table.names)}."
+
+
+def assign_roles(table: Table, options: ReadOptions, needs_label: bool) -> Layout:
+    """The features are what --channels or the model names, or else every column that has no role."""
+    finder, flags, stored = Finder(table), options.flags, options.columns
+    layout = Layout(
+        kept=[finder.flagged("--keep", column) for column in listed(options.keep)], ids_are_flagged=bool(flags.id)
+    )
+    if flags.channels:
+        layout.features = [finder.flagged("--channels", column) for column in listed(flags.channels)]
+    elif table.names and stored and stored.width is None:
+        layout.features = _find_features(table, finder, stored)
+    stored = stored or Columns(rows="samples", features=())
+    layout.label = finder.flagged("--label", flags.label) if flags.label else finder.named(stored.label)
+    layout.time = finder.flagged("--time", flags.time) if flags.time else finder.named(stored.time)
+    layout.ids = [finder.flagged("--id", column) for column in listed(flags.id)] or [
+        index for index in map(finder.named, stored.ids) if index is not None
+    ]
+    if options.group:
+        with suppress(InputError):  # it may be a pattern for file paths instead
+            layout.group = finder.flagged("--group", options.group)
+    if both := sorted(set(layout.features) & layout.roles()):
+        raise InputError(f"A channel cannot have another role too: {table.column(both[0])}.")
+    taken = {layout.label, layout.time, *layout.ids, *layout.features}
+    untaken = [(index, name) for index, name in enumerate(table.names or ()) if index not in taken]
+    free = {index: name for index, name in untaken if not (has_role(name) and _is_measurement(table, index, name))}
+    _assign_by_name(layout, free, needs_label)
+    if not layout.features:
+        aside = layout.roles() | {index for index, name in free.items() if has_role(name)}
+        layout.features = [index for index in range(table.width) if index not in aside]
+        empty = {index for index in layout.features[:1000] if _is_empty(table, index)}
+        layout.features = [index for index in layout.features if index not in empty]
+    return layout
+
+
+def _is_empty(table: Table, column: int) -> bool:
+    """A spacer column is passed over, but one with a name is a channel whose values are missing."""
+    return not table.names and len(table.head.cells) > 3 and all(c == "" for c in table.head.cells[:, column])
+
+
+def _find_features(table: Table, finder: Finder, stored: Columns) -> list[int]:
+    found = [finder.named(name) for name in stored.features]
+    if missing := [str(name) for name, index in zip(stored.features, found, strict=True) if index is None]:
+        raise InputError(f"The model takes columns by name, and these are missing: {some(missing)}. {listing(table)}")
+    return [index for index in found if index is not None]
+
+
+def _assign_by_name(layout: Layout, free: dict[int, str], needs_label: bool) -> None:
+    keys = {index: words(name) for index, name in free.items()}
+    if layout.label is None:
+        labels = [index for index, name in keys.items() if LABEL.fullmatch(name)]
+        if needs_label and len(labels) > 1:
+            raise InputError(f"{some([free[i] for i in labels])} could each be the label. Pick one with --label.")
+        if needs_label and not labels and not {"x", "z"} & set(keys.values()):
+            labels = [index for index, name in keys.items() if name == "y"]
+        layout.label = labels[0] if labels else None
+    if layout.time is None:
+        clocks = [index for index, name in keys.items() if TIME.fullmatch(name)]
+        layout.time = min(clocks, key=lambda index: keys[index] == "date", default=None)
+    layout.ids = layout.ids or [index for index, name in free.items() if name and is_id(name)]
+
+
+def holds_text(table: Table, column: int) -> bool:
+    cells = [cell for cell in table.head.cells[:200, column] if not is_missing(cell)]
+    return 2 * sum(map(is_number, cells)) < len(cells)
+
+
+def guess_label(table: Table, layout: Layout, options: ReadOptions, source: str) -> int:
+    """Take the only column of words, or the one end of a headerless table that looks like classes."""
+    cells = table.head.cells
+    if table.names:
+        candidates = [column for column in layout.features if holds_text(table, column)]
+    else:
+        ends = dict.fromkeys(layout.features[:1] + layout.features[-1:])
+        candidates = [end for end in ends if _lacks_fractions(table, end)]
+    tests = [
+        lambda column: holds_labels(table, column, options.labels) and varies(table, column),
+        lambda column: holds_text(table, column) and 2 * len(set(map(text, cells[:, column]))) <= len(cells),
+        lambda column: column == 0 and source.rpartition(".")[0].upper().endswith(("_TRAIN", "_TEST")),  # UCR
+    ]
+    for test in [] if table.names else tests:
+        candidates = list(filter(test, candidates)) or candidates
+    if len(candidates) != 1:
+        raise InputError(f"Cannot tell which column is the label. Name it with --label. {listing(table)}")
+    return candidates[0]
+
+
+def holds_labels(table: Table, column: int, labels: tuple[str, ...]) -> bool:
+    return set(map(text, table.head.cells[:, column])) <= set(labels)
+
+
+def varies(table: Table, column: int) -> bool:
+    return len(set(map(text, table.head.cells[:, column]))) > 1
+
+
+def _is_measurement(table: Table, column: int, name: str) -> bool:
+    """T may be a temperature and Id a current: fractions that go up and down are no clock and no id."""
+    if len(name) > 2 or holds_text(table, column) or _lacks_fractions(table, column):
+        return False
+    values = [number(cell, table.decimal_comma) for cell in table.head.cells[:200, column]]
+    return 5 * sum(later < earlier for earlier, later in pairwise(values)) > len(values)
+
+
+def _lacks_fractions(table: Table, column: int) -> bool:
+    cells = table.head.cells[:, column]
+    whole = [not is_missing(c) and (not is_number(c) or number(c, table.decimal_comma).is_integer()) for c in cells]
+    return bool(np.mean(whole) > 0.8)
+
+
+def bind_layout(table: Table, options: ReadOptions, needs_label: bool, source: str) -> Layout:
+    stored = options.columns
+    if (
+        stored
+        and stored.width
+        and not table.names
+        and (as_trained := _by_position(table, stored, options, needs_label))
+    ):
+        return as_trained
+    layout = assign_roles(table, options, needs_label)
+    by_name = bool(options.flags.channels or (table.names and stored and stored.width is None))
+    shape = options.contract.shape if options.contract else (0,)
+    if not by_name and len(layout.features) not in (shape[0], math.prod(shape)):
+        layout.features = [column for column in layout.features if column not in layout.kept]
+    if layout.label is None:
+        if needs_label:
+            layout.set_label(guess_label(table, layout, options, source))
+        elif not by_name and (column := _spare_label(table, layout, options)) is not None:
+            layout.set_label(column)
+    if not layout.features:
+        raise InputError(f"No column is left for the signal. {listing(table)}")
+    if not by_name and not table.ordered and len(layout.features) > 1:
+        takes = f"It takes {options.contract.describe()}. " if options.contract else ""
+        raise InputError(
+            f"The model was trained without column names, so it cannot bind keys. {listing(table)} {takes}"
+            'Send a JSON array, bare or under "data".'
+        )
+    layout.rows = options.flags.rows or (stored.rows if stored and by_name else _rows(table, layout, options))
+    layout.open_ended = not (table.names or by_name or layout.label or any(layout.kept)) and layout.rows == "samples"
+    return layout
+
+
+def _by_position(table: Table, stored: Columns, options: ReadOptions, needs_label: bool) -> Layout | None:
+    """Bind a headerless table that is laid out as the training table was, with or without its label column."""
+    label = None if stored.label is None else int(stored.label)
+    lacks_label = label is not None and not needs_label and table.width + 1 == stored.width
+    if table.width != stored.width and not lacks_label:
+        return None
+    # A lone signal that is one step too long must not lose that step as a label.
+    if not (needs_label or lacks_label or label is None or len(table.head.cells) > 1 or holds_text(table, label)):
+        return None
+
+    def placed(columns: Sequence[Column | None]) -> list[int]:
+        found = [int(column) for column in columns if column is not None]
+        return [column - (lacks_label and column > (label or 0)) for column in found]
+
+    flags, given = options.flags, assign_roles(table, options, needs_label)
+    layout = Layout(
+        flags.rows or stored.rows,
+        features=given.features if flags.channels else placed(stored.features),
+        label=given.label if flags.label or lacks_label else label,
+        ids=given.ids or placed(stored.ids),
+        time=given.time if flags.time else next(iter(placed([stored.time])), None),
+        group=given.group,
+        kept=given.kept,
+    )
+    if set(layout.features) & layout.roles():
+        return None  # the flags describe another layout
+    layout.open_ended = layout.rows == "samples" and layout.features[-1] == table.width - 1 and not flags.channels
+    return layout
+
+
+def _rows(table: Table, layout: Layout, options: ReadOptions) -> RowMeaning:
+    contract, width = options.contract, len(layout.features)
+    if contract is None:
+        return options.columns.rows if options.columns else "samples"
+    if isinstance(contract, ImageContract):
+        return "samples" if width == math.prod(contract.shape) else "steps"
+    channels = contract.shape[0]
+    if width == channels:
+        return "steps"
+    if channels == 1:
+        return "samples" if width in contract.lengths or len(table.head.cells) < contract.shape[1] else "steps"
+    return "channels" if len(table.head.cells) == channels else "steps"
+
+
+def _spare_label(table: Table, layout: Layout, options: ReadOptions) -> int | None:
+    """Find a first or last column that holds nothing but the model's labels, as a labelled file has."""
+    contract, width = options.contract, len(layout.features)
+    if contract is None or width < 2:
+        return None
+    ends = [end for end in (layout.features[0], layout.features[-1]) if holds_labels(table, end, options.labels)]
+    ends = [end for end in ends if varies(table, end)] or ends
+    one_too_many = width - 1 in (contract.shape[0], math.prod(contract.shape))
+    for end in ends:
+        # Numbers need more evidence than words: a signal one step too long may well begin with 0 or 1.
+        if holds_text(table, end) or (len(ends) == 1 and len(table.head.cells) > 1 and one_too_many):
+            return end
+        if end == 0 and varies(table, end) and getattr(contract, "variable_length", None) and contract.shape[0] == 1:
+            return end
+    return None

@@ -1,0 +1,64 @@
+"""The files that a job reads, kept apart from the one that it writes."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from convserve.errors import InputError
+from convserve.items import File, Item
+from convserve.reading import uris
+from convserve.reading.options import ReadOptions
+from convserve.reading.sources import Source
+
+ENDS = 1 << 18  # An output names its columns within this many bytes of one end.
+
+
+@dataclass(frozen=True)
+class Inputs:
+    source: Source
+    output: File | None  # An earlier output is no input, even if it lies among them.
+    output_name: str
+
+    @classmethod
+    def of(cls, input: str | Path, output: str, overwrite: bool) -> "Inputs":
+        source, earlier, shown = Source.named(input), None, uris.shown(output)
+        if source.file and source.file.stamp is None and not source.file.is_remote:
+            raise InputError(f"{source.shown} is a pipe or a device, and a job must be able to read its input again.")
+        with suppress(InputError):
+            earlier = Source.named(output)
+        if earlier and earlier.file is None and earlier.pattern_root is None:
+            raise InputError(f"{shown} is a folder. Name a file.")
+        inputs = cls(source, earlier.file if earlier else None, shown.rpartition("/")[2])
+        if earlier and source.file and source.storage.identity(source.path) == earlier.storage.identity(earlier.path):
+            raise InputError("The output would replace the input. Name another file.")
+        if inputs.output and not overwrite:
+            raise InputError(f"{shown} exists. Pass --overwrite to replace it.")
+        return inputs
+
+    def files(self) -> Iterator[Item]:
+        for item in self.source.files(ReadOptions()):
+            if not (self.output and self._is_the_output(item, self.output)):
+                yield item
+            elif not _holds_scores(item.value):
+                raise InputError(f"The output would replace the input {item.id}. Name another file.")
+
+    def measure(self) -> tuple[int, str]:
+        """Return the files' total size, and a fingerprint that changes when any of them does."""
+        digest, size = hashlib.sha256(), 0
+        for item in self.files():
+            digest.update(f"{item.id}\0{item.value.size}\0{item.value.stamp}\0".encode(errors="surrogatepass"))
+            size += item.value.size
+        return size, digest.hexdigest()
+
+    def _is_the_output(self, item: Item, output: File) -> bool:
+        has_its_name = item.id.rpartition("/")[2] == self.output_name
+        return has_its_name and (item.value.size, item.value.stamp) == (output.size, output.stamp)
+
+
+def _holds_scores(file: File) -> bool:
+    with file.open() as stream:
+        start = stream.read(ENDS)
+        stream.seek(max(0, (file.size or 0) - ENDS))
+        return not start or b"model_version" in start + stream.read()
