@@ -1,5 +1,7 @@
 """A stored bundle as the batcher runs it. This is where the server calls the predictor."""
 
+import numpy as np
+
 from convserve.answers import Answers, Ranking
 from convserve.errors import InputError
 from convserve.explanation import check_count
@@ -33,11 +35,14 @@ class BundleModel:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor, self.bundle = predictor, predictor.bundle
         self.key = self.bundle.name, self.bundle.version
+        self._shape = predictor.contract.shape
         self.is_quick = predictor.warm_up() <= QUICK_BATCH_SECONDS
         self.headers = f"x-model-version: {self.bundle.version}\r\n".encode()
 
     def prepare(self, query: Query) -> bool:
         items = query.items = query.read(self.predictor)
+        if len(items) == 1 and type(items[0].value) is np.ndarray and items[0].value.shape == self._shape:
+            return True  # Most requests are one array of the model's shape, which needs no estimate.
         return self.predictor.cost(items) <= SMALL_COST and self.predictor.count(items) <= MAX_BATCH
 
     def run(self, queries: list[Query]) -> list[object]:
@@ -47,7 +52,9 @@ class BundleModel:
         samples, ends = [], []
         for items in requests:
             if not isinstance(items, InputError):
-                samples += [item.value for item in items if not item.error]
+                for item in items:
+                    if not item.error:
+                        samples.append(item.value)
             ends.append(len(samples))
         answers = self.predictor.run(samples)
         rankings = answers.rankings()

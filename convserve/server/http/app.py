@@ -22,7 +22,7 @@ REQUEST_ID = f"{str(uuid.uuid4())[:24]}%012x".encode()  # shaped like TorchServe
 _request_numbers = itertools.count()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Call:
     """What a method and a URL ask for. Requests that repeat both share one."""
 
@@ -48,14 +48,13 @@ class Request:
     client: Client
     arrived: float
 
-    def respond(self, result: Reply | Exception, model: metrics.ModelKey | None = None, waited: float = 0) -> None:
+    def respond(self, result: Reply | Exception, model: metrics.ModelKey | None = None, started: float = 0) -> None:
         """This is called once for each request. A callback spares predictions a task and a future."""
         reply = result if isinstance(result, Reply) else error_reply(result, self.call.path)
-        request_id, now = REQUEST_ID % next(_request_numbers), perf_counter()
+        request_id = REQUEST_ID % next(_request_numbers)
         self.client.send(reply, request_id)
-        metrics.requests.append(
-            (self.call, reply.status, reply.error_type, request_id, model, self.arrived, waited, now)
-        )
+        shared = self.call, reply.status, reply.error_type, model, started or self.arrived
+        metrics.requests.append((shared, request_id, self.arrived, perf_counter()))
 
 
 class App:

@@ -53,7 +53,7 @@ class Prediction(Query):
         return Reply(200, orjson.dumps(answer, option=JSON_OPTIONS), self.model.headers)
 
     def respond(self, result: Reply | Exception) -> None:
-        self.request.respond(result, self.model.key, self.started - self.request.arrived)
+        self.request.respond(result, self.model.key, self.started)
 
 
 class Explanation(Prediction):

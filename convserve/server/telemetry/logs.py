@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 
@@ -25,9 +25,11 @@ def log(event: str, level: str = "info", **fields: object) -> None:
     )
 
 
-def log_request(ended: float, request_id: bytes, seconds: float, *shared: object) -> None:
-    line = b'{"time": %.3f, "request_id": "%s", "microseconds": %d, %s'
-    _pending.append(line % (ended, request_id, seconds * 1e6, _request_fields(*shared)))
+def log_requests(ended: float, request_ids: Iterable[bytes], seconds: list[float], *shared: object) -> None:
+    """Log requests that were answered together."""
+    line = b'{"time": %.3f, "request_id": "%%s", "microseconds": %%d, %%s' % ended
+    fields, pairs = _request_fields(*shared), zip(request_ids, seconds, strict=True)
+    _pending.extend([line % (request_id, int(taken * 1e6), fields) for request_id, taken in pairs])
 
 
 @lru_cache(maxsize=256)
