@@ -111,10 +111,10 @@ def _onnx_stages(bundle: Bundle, sample: Sample) -> list[Stage]:
             sizes[node.output[0]] = sizes.get(node.input[0], 0)
         elif node.op_type != "Constant" and not node.output[0].startswith("convserve_"):
             nodes.append(node)
-    del graph.output[:]
-    graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in nodes)
-    later = [node.output[0] for node in nodes[1:]]
-    outputs = OnnxEngine(model.SerializeToString(), "cpu", 1, later)(sample[None]).values()
+    names = [node.output[0] for node in nodes]
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name != graph.output[0].name)
+    found = OnnxEngine(model.SerializeToString(), "cpu", 1, names)(sample[None])
+    outputs = [found[name] for name in names]
     stages = []
     for node, output in zip(nodes, outputs, strict=True):
         is_feature_map = output.ndim > 1 and len(output) == 1 and output.dtype.kind == "f"

@@ -31,7 +31,7 @@ class Preprocessor(ABC):
     """
 
     def __init__(self, shape: tuple[int, ...], whole_span: Span | None = None) -> None:
-        self.shape, self._whole_span = shape, whole_span
+        self.shape, self._whole_span, self._sample_bytes = shape, whole_span, 4 * math.prod(shape)
 
     def count(self, item: Item) -> int:
         """Return how many samples the item will give."""
@@ -39,13 +39,16 @@ class Preprocessor(ABC):
 
     def cost(self, item: Item) -> int:
         """Estimate the bytes that preparing the item takes, which is also a fair measure of its time."""
-        return 4 * math.prod(self.shape) * self.count(item)
+        return self._sample_bytes * self.count(item)
 
     def prepare(self, items: Sequence[Item]) -> list[list[Item]]:
         """Return new items for each item: one with a sample or an error for each of its rows or windows."""
         together = self._together([item.value for item in items]) if len(items) > 1 else {}
+        span = self._whole_span
         return [
-            [self._holding(item, together[index])] if index in together else self._alone(item)
+            [Item(item.id, together[index], None, item.label, item.group, span, item.kept, item.place)]
+            if index in together
+            else self._alone(item)
             for index, item in enumerate(items)
         ]
 

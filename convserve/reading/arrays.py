@@ -19,7 +19,11 @@ JSON_NUMBERS = {int, float}
 
 def read_array(array: Any, item: Item, options: ReadOptions) -> Iterable[Item]:
     """Read an array in memory, or a `StoredArray`, as a table, a batch or one sample."""
-    contract, flags = options.contract, options.flags
+    contract = options.contract
+    if contract and array.shape in options.plain_shapes and array.dtype.kind == "f":
+        item.value = np.asarray(array).reshape(contract.shape)
+        return [item]
+    flags = options.flags
     needs_label = options.labelled and item.label is None
     names_columns = flags.label or flags.time or flags.id or flags.channels or options.keep
     if array.ndim == 2 and array.size and (names_columns or needs_label):
@@ -34,8 +38,6 @@ def read_array(array: Any, item: Item, options: ReadOptions) -> Iterable[Item]:
         return each_row(array, item, [item.label] * len(array))
     if contract is None:
         item.value = np.asarray(array)
-    elif array.dtype.kind == "f" and contract.shape in (array.shape, (1, *array.shape)) and _has_one_length(contract):
-        item.value = np.asarray(array).reshape(contract.shape)  # Most requests are this, so it is decided quickly.
     elif _is_batch(array.shape, array.dtype, contract):
         options.limits.check("max_samples", len(array), "samples")
         return (
@@ -82,10 +84,6 @@ def channels_first(array: Array, contract: ImageContract | SignalContract) -> Ar
 
 def _numbers(start: int, rows: Array) -> list[str]:
     return list(map(str, range(start, start + len(rows))))
-
-
-def _has_one_length(contract: ImageContract | SignalContract) -> bool:
-    return contract.kind == "image" or not contract.variable_length
 
 
 def _is_batch(shape: tuple[int, ...], dtype: np.dtype[Any], contract: ImageContract | SignalContract) -> bool:

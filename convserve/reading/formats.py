@@ -87,7 +87,13 @@ JSON_LINES = Format("JSON Lines", b"", read_json_lines, "stream")
 BASE64 = Format("base64", b"", forms.read_base64)
 TEXT = Format("text", b"", read_delimited, "stream")
 
-SIGNATURES = re.compile(b"|".join(b"(%s)" % format.signature for format in FORMATS), re.S)
+
+def signatures_of(formats: list[Format]) -> re.Pattern[bytes]:
+    """The number of the group that matches tells the format."""
+    return re.compile(b"|".join(b"(%s)" % format.signature for format in formats), re.S)
+
+
+SIGNATURES = signatures_of(FORMATS)
 JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.gz|\.bz2|\.xz)?$", re.I)
 LIST_OF_ROWS = re.compile(rb"\s*\[\s*[\[{]")
 UNREAD = {bytes, File, Table}
@@ -97,7 +103,15 @@ def read_item(item: Item, options: ReadOptions, depth: int = 0) -> Iterator[Item
     """Yield all that an item holds. What cannot be read, or not to its end, gives an item with the error."""
     has_begun = False
     try:
-        for part in _parts(item, options, depth):
+        if depth > DEEPEST:
+            raise LimitError(f"Archives and encodings are nested more than {DEEPEST} deep. Unpack the outer ones.")
+        if type(value := item.value) is bytes:
+            parts = _parts_of_bytes(value, item, options)
+        elif type(value) is File:
+            parts = _parts_of_file(value, item, options, depth)
+        else:
+            parts = read_table(value, item, options) if type(value) is Table else read_value(value, item, options)
+        for part in parts:
             if type(part.value) in UNREAD:
                 for found in read_item(part, options, depth + (type(part.value) is not Table)):
                     options = options if options.contract else with_columns_of(found, options)
@@ -122,22 +136,10 @@ def format_of(start: bytes, name: str = "") -> Format:
     format = FORMATS[match.lastindex - 1] if match and match.lastindex else TEXT
     if name and format.name in ("JSON", "text") and JSON_LINES_NAME.search(name) and not LIST_OF_ROWS.match(start):
         return JSON_LINES
-    if format is TEXT and SIGNATURES.match(forms.from_base64(start[:1024]) or b""):
+    could_be_base64 = format is TEXT and forms.BASE64.fullmatch(start, 0, 1024)
+    if could_be_base64 and SIGNATURES.match(forms.from_base64(start[:1024]) or b""):
         return BASE64
     return format
-
-
-def _parts(item: Item, options: ReadOptions, depth: int) -> Iterable[Item]:
-    if depth > DEEPEST:
-        raise LimitError(f"Archives and encodings are nested more than {DEEPEST} deep. Unpack the outer ones.")
-    value = item.value
-    if type(value) is bytes:
-        return _parts_of_bytes(value, item, options)
-    if type(value) is File:
-        return _parts_of_file(value, item, options, depth)
-    if type(value) is Table:
-        return read_table(value, item, options)
-    return read_value(value, item, options)
 
 
 def _parts_of_bytes(content: bytes, item: Item, options: ReadOptions) -> Iterable[Item]:

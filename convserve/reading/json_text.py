@@ -83,7 +83,7 @@ def parse_request_json(content: bytes, limits: Limits) -> Any:
     A large array is parsed a slice at a time, which takes a fifth of the memory and lets other threads run.
     Anything unusual about it is left to `parse_json`, so results and messages are the same.
     """
-    is_small = len(content) < min(SLICE, limits.max_values) and limits.max_json_depth > 2
+    is_small = len(content) < SLICE and len(content) < limits.max_values and limits.max_json_depth > 2
     if is_small and (signal := _small_signal(content)) is not None:
         return signal
     if len(content) > 4 * SLICE:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from convserve.errors import InputError
@@ -42,6 +43,15 @@ class ReadOptions:
     split: Split = "test"
     limits: Limits = field(default_factory=Limits.for_own_files)
     is_request: bool = False  # A stranger's bytes get only the formats whose cost the limits bound.
+
+    @cached_property
+    def plain_shapes(self) -> set[tuple[int, ...]]:
+        """An array of floats with one of these shapes is one sample. Most requests are, so this is worked out once."""
+        contract = self.contract
+        if contract is None or self.labelled or self.keep or self.flags != TableFlags():
+            return set()
+        may_lack_its_channel = contract.shape[0] == 1 and not getattr(contract, "variable_length", None)
+        return {contract.shape, contract.shape[1:]} if may_lack_its_channel else {contract.shape}
 
     @classmethod
     def for_model(cls, contract: ImageContract | SignalContract, labels: tuple[str, ...], **more: Any) -> "ReadOptions":

@@ -1,6 +1,7 @@
 """A path, a pattern or a URI to its files, and those to items."""
 
 import glob
+import io
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from stat import S_ISREG
-from typing import IO, Any
+from typing import IO
 
 from convserve.errors import InputError
 from convserve.items import File, Item
@@ -50,6 +51,8 @@ class Disk:
     def entry(self, path: str) -> File | None:
         if not os.path.lexists(path):
             raise FileNotFoundError(path)
+        if Path(path).is_fifo() or Path(path).is_char_device():  # It is read only where the user names it.
+            return File(partial(io.FileIO, path))
         return None if Path(path).is_dir() else _on_disk(path)
 
     def matches(self, pattern: str) -> list[str]:
@@ -72,9 +75,11 @@ class Source:
 
     @classmethod
     def named(cls, source: str | Path) -> "Source":
-        shown = uris.shown(str(source))
         storage: Disk | uris.ObjectStore
-        storage, path = uris.locate(str(source)) if uris.is_uri(str(source)) else (Disk(), os.path.abspath(source))  # noqa: PTH100
+        if uris.URI.match(str(source)):
+            shown, (storage, path) = uris.shown(str(source)), uris.locate(str(source))
+        else:
+            shown, storage, path = str(source), Disk(), os.path.abspath(source)  # noqa: PTH100
         try:
             file = storage.entry(path)
         except FileNotFoundError:
@@ -138,6 +143,7 @@ class Source:
             set(map(os.path.normpath, self.storage.matches(self.path))), key=lambda path: path.split("/")
         ):
             file, name = self.storage.entry(path), os.path.relpath(path, root) if root else path
+            file = File(_refuse_to_open, 0) if file and file.size is None else file
             if path.startswith(inside) or folders.is_clutter(path.rpartition("/")[2], is_folder=file is None):
                 continue
             if file is None:
@@ -162,8 +168,7 @@ def _on_disk(path: str) -> File:
         return File(_refuse_to_open, 0)
     if not S_ISREG(status.st_mode):
         return File(_refuse_to_open, 0)
-    opener: Any = partial(open, path, "rb", 0)
-    return File(opener, status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+    return File(partial(io.FileIO, path), status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
 
 
 def _refuse_to_open() -> IO[bytes]:

@@ -60,7 +60,7 @@ class Chunker:
     def _counted_files(self) -> Iterator[Item]:
         """The position moves within a large table or archive too."""
         done = 0
-        for item in self.inputs.files():
+        for item in self.inputs.files(self.options):
             done += item.value.size
             if item.value.size > CHUNK_BYTES and not self.inputs.source.is_left_unopened(item):
                 item.value = item.value._replace(open=partial(_Counted, item.value, self, done))

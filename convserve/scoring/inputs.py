@@ -37,8 +37,8 @@ class Inputs:
             raise InputError(f"{shown} exists. Pass --overwrite to replace it.")
         return inputs
 
-    def files(self) -> Iterator[Item]:
-        for item in self.source.files(ReadOptions()):
+    def files(self, options: ReadOptions) -> Iterator[Item]:
+        for item in self.source.files(options):
             if not (self.output and self._is_the_output(item, self.output)):
                 yield item
             elif not _holds_scores(item.value):
@@ -47,7 +47,7 @@ class Inputs:
     def measure(self) -> tuple[int, str]:
         """Return the files' total size, and a fingerprint that changes when any of them does."""
         digest, size = hashlib.sha256(), 0
-        for item in self.files():
+        for item in self.files(ReadOptions()):
             digest.update(f"{item.id}\0{item.value.size}\0{item.value.stamp}\0".encode(errors="surrogatepass"))
             size += item.value.size
         return size, digest.hexdigest()

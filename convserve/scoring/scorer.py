@@ -7,6 +7,7 @@ from typing import NamedTuple
 from convserve.engines import Format
 from convserve.predictor import Predictor
 from convserve.preprocessing import preprocessor_for
+from convserve.preprocessing.preprocessor import Preprocessor
 from convserve.reading.options import ReadOptions
 from convserve.reading.sources import opened
 from convserve.scoring.chunks import Chunk
@@ -36,11 +37,16 @@ class Scorer:
     def predictor(self) -> Predictor:
         return Predictor(self.bundle, device=self.device, format=self.format, threads=1)
 
+    @cached_property
+    def preprocessor(self) -> Preprocessor:
+        """Workers that only decode for a GPU have this and no predictor."""
+        return preprocessor_for(self.bundle.manifest.input)
+
     def __call__(self, chunk: Chunk) -> Scored:
         return self.finish(self.prepare(chunk))
 
     def prepare(self, chunk: Chunk) -> Chunk:
-        prepared = preprocessor_for(self.bundle.manifest.input).prepare(list(opened(chunk.items, self.options)))
+        prepared = self.preprocessor.prepare(list(opened(chunk.items, self.options)))
         return Chunk([item for items in prepared for item in items], chunk.position)
 
     def finish(self, prepared: Chunk) -> Scored:
