@@ -19,6 +19,15 @@ def softmax(logits: Array) -> Array:
     return exponentials
 
 
+def sigmoid(logits: Array) -> Array:
+    probabilities: Array = np.exp(-np.logaddexp(0, -logits))  # This form cannot overflow.
+    return probabilities
+
+
+def probabilities_of(logits: Array, independent_labels: bool) -> Array:
+    return sigmoid(logits) if independent_labels else softmax(logits)
+
+
 class Answer(NamedTuple):
     label: str
     probability: float
@@ -35,7 +44,7 @@ class Answers:
 
     @classmethod
     def of_outputs(cls, outputs: Mapping[str, Array], manifest: Manifest) -> "Answers":
-        return cls(manifest.labels, softmax(outputs[LOGITS]))
+        return cls(manifest.labels, probabilities_of(outputs[LOGITS], manifest.independent_labels))
 
     @classmethod
     def joined(cls, labels: Sequence[str], parts: Sequence["Answers"]) -> "Answers":

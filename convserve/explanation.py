@@ -1,6 +1,6 @@
 """Which pixels or time steps drove an answer, found by hiding patches of the input in turn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import product
 from typing import Any
 
@@ -10,23 +10,27 @@ from convserve.answers import Answers
 from convserve.errors import LimitError
 from convserve.items import Array, Sample
 from convserve.limits import MAX_BATCH, Limits
+from convserve.store.manifest import Manifest
 
 PATCHES_ACROSS = {2: 16, 3: 7}  # by a sample's number of axes; patches overlap by half
 REPLY_VALUES = 2_000_000
 Probabilities = Callable[[list[Sample]], Array]
+LogOdds = Callable[[Array, int], Array]
 SMALLEST = np.finfo(np.float32).smallest_subnormal
+JUST_BELOW_ONE = 1 - np.finfo(np.float32).epsneg
 
 
-def explanations(samples: list[Sample], model: Probabilities, labels: Sequence[str]) -> list[dict[str, Any]]:
-    answers = Answers(labels, model(samples))
+def explanations(samples: list[Sample], model: Probabilities, manifest: Manifest) -> list[dict[str, Any]]:
+    answers = Answers(manifest.labels, model(samples))
+    log_odds = _own_log_odds if manifest.independent_labels else _log_odds
     return [
         {"label": answer.label, "probabilities": answer.ranking, "input": np.ascontiguousarray(sample)}
-        | {"importance": _importance(sample, row, model)}
+        | {"importance": _importance(sample, row, model, log_odds)}
         for sample, answer, row in zip(samples, answers, answers.probabilities, strict=True)
     ]
 
 
-def _importance(sample: Sample, probabilities: Array, model: Probabilities) -> Array:
+def _importance(sample: Sample, probabilities: Array, model: Probabilities, log_odds: LogOdds) -> Array:
     """The importance of a pixel or step is how far the answer's log-odds fall when the patches over it are hidden.
 
     A hidden patch takes its channel's median, which in most inputs is the background.
@@ -40,9 +44,9 @@ def _importance(sample: Sample, probabilities: Array, model: Probabilities) -> A
         changed[:, *patch] = background
         return changed
 
-    odds = [_log_odds(probabilities[None], best)]
+    odds = [log_odds(probabilities[None], best)]
     for start in range(0, len(patches), MAX_BATCH):
-        odds.append(_log_odds(model(list(map(hidden, patches[start : start + MAX_BATCH]))), best))
+        odds.append(log_odds(model(list(map(hidden, patches[start : start + MAX_BATCH]))), best))
     total, covers = np.zeros((2, *sample.shape[1:]))
     for patch, fall in zip(patches, odds[0] - np.concatenate(odds[1:]), strict=True):
         total[patch] += fall
@@ -73,4 +77,11 @@ def _log_odds(probabilities: Array, best: int) -> Array:
     odds: Array = np.log(probabilities[:, best].clip(SMALLEST), dtype=float) - np.log(
         others.clip(SMALLEST), dtype=float
     )
+    return odds
+
+
+def _own_log_odds(probabilities: Array, best: int) -> Array:
+    """An independent label's odds are against its own absence, whatever becomes of the other labels."""
+    own = probabilities[:, best].clip(SMALLEST, JUST_BELOW_ONE).astype(float)
+    odds: Array = np.log(own / (1 - own))
     return odds

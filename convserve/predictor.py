@@ -130,7 +130,7 @@ class Predictor:
         samples = [item.value for item in items if not item.error]
         if self.options.is_request:
             check_count(len(samples), self.contract.shape, self.limits)
-        return explanations(samples, model, self.labels)
+        return explanations(samples, model, self.bundle.manifest)
 
     def warm_up(self) -> float:
         """Run the batch sizes that engines optimise lazily, and return the seconds that a full batch takes."""

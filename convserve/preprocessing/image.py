@@ -23,8 +23,8 @@ class ImagePreprocessor(Preprocessor):
         self._contract = contract
         self._mode = "L" if contract.shape[0] == 1 else "RGB"
         self._size = contract.shape[2], contract.shape[1]
-        self._takes_own_size_as_is = not contract.resize
-        self._least_side = DRAFT_MARGIN * max(contract.resize or 0, *contract.shape)
+        self._takes_own_size_as_is = contract.resize in (None, contract.shape[1:])
+        self._least_side = DRAFT_MARGIN * int(max(np.max(contract.resize or 0), *contract.shape))
 
     def cost(self, item: Item) -> int:
         return super().cost(item) + (item.value.pixels * BYTES_PER_PIXEL if type(item.value) is ImageFile else 0)
@@ -78,9 +78,11 @@ def _of_bytes(pixels: Array) -> Sample:
 
 def _resize(image: Image.Image, contract: ImageContract) -> Image.Image:
     _, height, width = contract.shape
-    resample = Image.Resampling.BILINEAR  # Pillow antialiases when it shrinks
+    resample = Image.Resampling[contract.interpolation.upper()]  # Pillow antialiases when it shrinks
+    if isinstance(contract.resize, tuple):
+        return _centre(image.resize(contract.resize[::-1], resample), width, height, contract.odd_margin)
     if contract.resize:
-        return _resize_and_crop(image, contract.resize, width, height)
+        return _centre(_with_shorter_side(image, contract.resize, resample), width, height, contract.odd_margin)
     if contract.fit == "stretch":
         return image.resize((width, height), resample, reducing_gap=8)
     if contract.fit == "crop":
@@ -97,14 +99,15 @@ def _resize(image: Image.Image, contract: ImageContract) -> Image.Image:
     return canvas
 
 
-def _resize_and_crop(image: Image.Image, shorter: int, width: int, height: int) -> Image.Image:
-    """The result is, pixel for pixel, that of torchvision's Resize and CenterCrop."""
+def _with_shorter_side(image: Image.Image, shorter: int, resample: Image.Resampling) -> Image.Image:
+    """The result is, pixel for pixel, that of torchvision's Resize."""
     kept = [min(side, 8 * min(image.size)) for side in image.size]  # a long strip would grow enormous
-    image = _centre(image, *kept)
+    image = _centre(image, kept[0], kept[1], "round")
     size = int(shorter * image.width / min(kept)), int(shorter * image.height / min(kept))
-    return _centre(image.resize(size, Image.Resampling.BILINEAR), width, height)
+    return image.resize(size, resample)
 
 
-def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
-    left, top = round((image.width - width) / 2), round((image.height - height) / 2)
+def _centre(image: Image.Image, width: int, height: int, odd_margin: str) -> Image.Image:
+    margins = image.width - width, image.height - height
+    left, top = (margin // 2 if odd_margin == "floor" else round(margin / 2) for margin in margins)
     return image.crop((left, top, left + width, top + height))

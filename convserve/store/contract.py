@@ -1,12 +1,13 @@
 """The input contract: everything needed to turn a payload into the tensor that a model was trained on."""
 
 import sys
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 RowMeaning = Literal["samples", "steps", "channels"]
 ImageFit = Literal["pad", "crop", "stretch"]
+Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 LengthFit = Literal["resample", "pad"]
 Column = str | int
 """A name, or a position from 0 in a table that has no header."""
@@ -16,6 +17,11 @@ class Stored(BaseModel):
     """Part of a file on disk. An unknown field may change the meaning, so it is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def omitted_if(default: object) -> Any:
+    """Declare a field that is written only when it is used, so that older releases can read the other files."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Columns(Stored):
@@ -34,7 +40,10 @@ class ImageContract(Stored):
     preprocessing: Literal[1, 2] = 1  # from 2, a large JPEG is decoded at a fraction of its size
     shape: tuple[Literal[1, 3], PositiveInt, PositiveInt]
     fit: ImageFit = "pad"
-    resize: PositiveInt | None = None  # scale the shorter side to this and take the centre, as torchvision does
+    # An image is scaled to this shorter side, or to this height and width, and then its centre is taken.
+    resize: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    interpolation: Interpolation = omitted_if("bilinear")
+    odd_margin: Literal["round", "floor"] = omitted_if("round")  # Torchvision rounds half of it. Transformers floors.
     background: Literal["black", "white"] = "black"
     handwriting: bool = False
     columns: Columns | None = None

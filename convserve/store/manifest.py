@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field, JsonValue, PositiveInt, ValidationError
 
 from convserve.errors import BundleError
-from convserve.store.contract import Contract, Stored
+from convserve.store.contract import Contract, Stored, omitted_if
 
 MANIFEST = "manifest.json"
 ONNX = "model.onnx"
@@ -43,6 +43,7 @@ class Manifest(Stored):
     precision: Literal["float32", "int8"] = "float32"
     input: Contract
     labels: Annotated[tuple[str, ...], Field(min_length=2)]
+    independent_labels: bool = omitted_if(False)  # Each logit has its own sigmoid, so any number of labels may hold.
     files: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str]  # name -> SHA-256
     probe: Probe
     batch_limit: PositiveInt | None = None  # for an imported graph that works at one batch size only
