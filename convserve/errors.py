@@ -104,6 +104,10 @@ class BundleError(UnavailableError):
     """A stored model is damaged, or gives wrong answers on this machine."""
 
 
+class StoreWriteError(UnavailableError):
+    """The store is full, read-only or out of reach."""
+
+
 def damaged(error: Exception) -> InputError:
     return InputError(f"The file is damaged or cut short ({error}).")
 

@@ -43,7 +43,7 @@ def write_archive(
     if ONNX in models and CPU_ONNX in bundle.manifest.files:
         models.append(CPU_ONNX)
     members = {f"bundle/{file}": bundle.read(file) for file in models}
-    members[f"bundle/{MANIFEST}"] = (bundle.folder / MANIFEST).read_bytes()
+    members[f"bundle/{MANIFEST}"] = bundle.manifest.model_dump_json(indent=2).encode()
     members |= _runtime_source()
     if handler:
         members[CUSTOM_HANDLER] = handler.read_bytes()

@@ -91,7 +91,7 @@ def _default_bundles(store: Store, device: Device, format: Format) -> list[Bundl
         except (BundleError, VersionNotFoundError) as error:
             print(f"Not serving {name}: {error}", file=sys.stderr)
     if not bundles:
-        raise ConvserveError(f"There is no model to serve in {store.root}. Make one with convserve train.")
+        raise ConvserveError(f"There is no model to serve in {store}. Make one with convserve train.")
     return bundles
 
 

@@ -12,7 +12,7 @@ from pydantic import Field, JsonValue
 from convserve.errors import BundleError
 from convserve.store.contract import Contract, Stored
 from convserve.store.manifest import checksum, read_stored
-from convserve.store.versions import write_durably
+from convserve.store.storage import write_durably
 
 from .networks.layers import Layer, build
 from .networks.network import Network

@@ -66,7 +66,7 @@ def train(
     """Train on `data` and publish the next version of `name`. `options` are the flags of `convserve train`."""
     settings = Options.checked(options, recipe)
     check_name(name)
-    Store(store).root.mkdir(parents=True, exist_ok=True)
+    Store(store).check_writable()
     if test:
         Source.named(locate(test))  # It fails now if there is no such file.
     console = Console(quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)

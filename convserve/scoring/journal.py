@@ -16,7 +16,7 @@ from convserve.errors import ConvserveError
 from convserve.reading import uris
 from convserve.scoring.output import Output
 from convserve.scoring.scorer import Scored
-from convserve.store.versions import write_durably
+from convserve.store.storage import write_durably
 
 SAVE_SECONDS = 1.0
 

@@ -43,7 +43,9 @@ class Catalog:
             names = registry.names()
             for key, model in list(self.loaded.items()):
                 # A store that has vanished whole is a lost mount, not an order to stop.
-                if model.key in registry.unregistered or (model.bundle.name not in names and registry.root.is_dir()):
+                if model.key in registry.unregistered or (
+                    model.bundle.name not in names and registry.store.is_present()
+                ):
                     del self.loaded[key]
             for name in names:
                 try:

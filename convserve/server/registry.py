@@ -1,7 +1,6 @@
 """The store as a running server shows it: every version, less those unregistered since it started."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from convserve.errors import ModelNotFoundError, VersionNotFoundError
 from convserve.store.manifest import Bundle
@@ -10,14 +9,14 @@ from convserve.store.versions import Store
 
 @dataclass(frozen=True)
 class Registry:
-    root: Path
+    location: str
     unregistered: frozenset[tuple[str, str]] = frozenset()
     last_served: tuple[tuple[str, str], ...] = ()
     """What a new worker falls back on while a default is damaged, so that it agrees with the others."""
 
     @property
     def store(self) -> Store:
-        return Store(self.root)
+        return Store(self.location, outlast_outages=True)
 
     def versions(self, name: str) -> list[str]:
         return [version for version in self.store.versions(name) if (name, version) not in self.unregistered]

@@ -1,7 +1,7 @@
 """The input contract: everything needed to turn a payload into the tensor that a model was trained on."""
 
 import sys
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
@@ -11,6 +11,8 @@ Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
 LengthFit = Literal["resample", "pad"]
 Column = str | int
 """A name, or a position from 0 in a table that has no header."""
+PREPROCESSING: Final = 3
+"""New image models get this version."""
 
 
 class Stored(BaseModel):
@@ -37,7 +39,8 @@ class Columns(Stored):
 
 class ImageContract(Stored):
     kind: Literal["image"] = "image"
-    preprocessing: Literal[1, 2] = 1  # from 2, a large JPEG is decoded at a fraction of its size
+    # From 2, a large JPEG is decoded at a fraction of its size. From 3, colour profiles and all depths are obeyed.
+    preprocessing: Literal[1, 2, 3] = 1
     shape: tuple[Literal[1, 3], PositiveInt, PositiveInt]
     fit: ImageFit = "pad"
     # An image is scaled to this shorter side, or to this height and width, and then its centre is taken.

@@ -1,6 +1,7 @@
 """A bundle is one immutable version of a model: a folder with a manifest and the files that it lists."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
@@ -58,9 +59,14 @@ def checksum(content: bytes) -> str:
 
 def read_stored(kind: type[S], path: Path) -> S:
     try:
-        return kind.model_validate_json(path.read_bytes())
+        return parse_stored(kind, path.read_bytes(), str(path))
     except OSError as error:
         raise BundleError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def parse_stored(kind: type[S], content: bytes, path: str) -> S:
+    try:
+        return kind.model_validate_json(content)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or "content"
@@ -74,6 +80,8 @@ class Bundle:
     folder: Path
     manifest: Manifest
     held: dict[str, bytes] = field(default_factory=dict, compare=False, repr=False)
+    download: Callable[[str], bytes] | None = field(default=None, compare=False, repr=False)
+    """Where the folder is only a local copy, this fetches a file that is missing or damaged there."""
 
     @classmethod
     def open(cls, name: str, version: str, folder: Path) -> "Bundle":
@@ -84,7 +92,8 @@ class Bundle:
 
     def in_memory(self) -> "Bundle":
         """With its model files, so that it can run where the store is not."""
-        return replace(self, held={file: self.read(file) for file in MODELS if file in self.manifest.files})
+        held = {file: self.read(file) for file in MODELS if file in self.manifest.files}
+        return replace(self, held=held, download=None)
 
     def read(self, file: str) -> bytes:
         if file in self.held:
@@ -94,7 +103,11 @@ class Bundle:
         try:
             content = (self.folder / file).read_bytes()
         except OSError as error:
-            raise BundleError(f"Cannot read {file} of {self}: {error.strerror}.") from None
-        if checksum(content) != self.manifest.files[file]:
-            raise BundleError(f"{file} of {self} does not match its checksum. Copy or export it again.")
-        return content
+            if not self.download:
+                raise BundleError(f"Cannot read {file} of {self}: {error.strerror}.") from None
+            content = b""
+        if checksum(content) == self.manifest.files[file]:
+            return content
+        if self.download and checksum(content := self.download(file)) == self.manifest.files[file]:
+            return content
+        raise BundleError(f"{file} of {self} does not match its checksum. Copy or export it again.")

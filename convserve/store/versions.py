@@ -1,21 +1,20 @@
-"""The store on disk: NAME/VERSION/ folders, and NAME/default.json naming the version that serves."""
+"""The store: NAME/VERSION/ folders, and NAME/default.json naming the version that serves."""
 
-import fcntl
-import os
 import re
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from convserve.errors import BundleError, InputError, ModelNotFoundError, VersionNotFoundError
+from convserve.errors import BundleError, InputError, ModelNotFoundError, StoreWriteError, VersionNotFoundError
+from convserve.store.bucket import Bucket
 from convserve.store.contract import Stored
-from convserve.store.manifest import MANIFEST, MODELS, Bundle, Manifest, read_stored
+from convserve.store.manifest import MANIFEST, MODELS, Bundle, Manifest, parse_stored
+from convserve.store.storage import NAME, Folder, Storage
 
-# TorchServe's rule for names. It admits no path separator and no leading dot.
-NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 DEFAULT = "default.json"
+NUMBER = re.compile(r"\d+(\.\d+)*")
+URI = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # One slash is enough, since a Path drops the other.
 
 
 class Default(Stored):
@@ -23,14 +22,35 @@ class Default(Stored):
     pinned: bool = False
 
 
+class History(Stored):
+    """It lies beside the model's folder, so that it outlasts the folder. Both lists are oldest first."""
+
+    versions: tuple[str, ...] = ()
+    defaults: tuple[str, ...] = ()
+
+    def with_versions(self, *versions: str) -> "History":
+        return History(versions=tuple(dict.fromkeys([*self.versions, *versions])), defaults=self.defaults)
+
+    def with_default(self, version: str | None) -> "History":
+        if version is None:
+            return self
+        others = [other for other in self.defaults if other != version]
+        return History(versions=self.with_versions(version).versions, defaults=(*others, version))
+
+    def next_number(self) -> str:
+        majors = [version.partition(".")[0] for version in self.versions]
+        return str(max(map(int, filter(str.isdecimal, majors)), default=0) + 1)
+
+
 @dataclass(frozen=True)
 class Publication:
     bundle: Bundle
     held_back: str | None
     """Why the new version is not the default, if it is not."""
+    place: str
 
     def describe(self) -> str:
-        published = f"Published {self.bundle} in {self.bundle.folder}."
+        published = f"Published {self.bundle} in {self.place}."
         if self.held_back is None:
             return f"{published} It is now the default."
         return f"{published} It is not the default: {self.held_back}. To switch: convserve promote {self.bundle}"
@@ -45,28 +65,39 @@ def check_name(name: str) -> None:
 
 
 class Store:
-    def __init__(self, root: str | Path) -> None:
-        self.root = Path(root)
-        if self.root.is_file():
-            raise InputError(f"The store, {root}, is a file. It must be a folder.")
+    """A folder or an s3:// URI. With `outlast_outages`, a bucket that is away is read from its local copy."""
+
+    def __init__(self, location: str | Path, *, outlast_outages: bool = False) -> None:
+        self._storage: Storage
+        if URI.match(str(location)):
+            self._storage = Bucket.at(str(location), outlast_outages)
+        else:
+            self._storage = Folder(Path(location))
+        self.root = self._storage.root
+
+    def __str__(self) -> str:
+        """Leave out the keys that a URI may hold."""
+        return str(self._storage)
+
+    def is_present(self) -> bool:
+        return self._storage.is_present()
 
     def names(self) -> list[str]:
-        """One that cannot be read is listed too, so that opening it says why."""
-        return [
-            name
-            for name in _subfolders(self.root)
-            if not os.access(self.root / name, os.R_OK | os.X_OK) or self.versions(name)
-        ]
+        return self._storage.names()
 
     def versions(self, name: str) -> list[str]:
         """Oldest first."""
-        found = _subfolders(self.root / name) if NAME.fullmatch(name) else []
-        return sorted(found, key=lambda version: [int(part) for part in re.findall(r"\d+", version)])
+        return sorted(self._storage.versions(name) if NAME.fullmatch(name) else [], key=_age)
 
     def default(self, name: str) -> Default:
-        if (self.root / name / DEFAULT).exists():
-            return read_stored(Default, self.root / name / DEFAULT)
-        return Default(version=next(reversed(self.versions(name)), None))  # versions copied in by hand
+        return self._default_from(name, self._storage.read(f"{name}/{DEFAULT}"))
+
+    def earlier_defaults(self, name: str) -> list[str]:
+        """List the versions that have been the default and are still there, newest first."""
+        if not (versions := self.versions(name)):
+            return []
+        current = self._readable_default(name)
+        return [each for each in reversed(self._history(name).defaults) if each in versions and each != current]
 
     def find(self, reference: str) -> Bundle:
         name, _, version = reference.partition(":")
@@ -86,13 +117,20 @@ class Store:
             raise VersionNotFoundError(
                 f"Model version: {version} does not exist for model: {name}. It has {', '.join(versions)}."
             )
-        return Bundle.open(name, version, self.root / name / version)
+        return self._storage.open(name, version)
+
+    def check_writable(self) -> None:
+        """Fail before the work whose result could not be published."""
+        self._storage.check_writable()
 
     def promote(self, bundle: Bundle) -> None:
         for file in bundle.manifest.files.keys() & set(MODELS):
-            bundle.read(file)  # a damaged version must not become the default
-        with self._locked(bundle.name):
-            self._write_default(bundle.name, Default(version=bundle.version, pinned=True))
+            bundle.read(file)  # A damaged version must not become the default.
+        name, pinned = bundle.name, _json(Default(version=bundle.version, pinned=True))
+        with self._storage.writing(name):
+            self._record(name, lambda history: history)
+            self._storage.update(f"{name}/{DEFAULT}", lambda _: pinned)
+            self._record_new_default(name)
 
     def publish(
         self,
@@ -103,71 +141,141 @@ class Store:
         promote: bool = True,
         version: str | None = None,
     ) -> Publication:
-        with self._locked(name) as folder:
-            current = self.default(name)
-            held_back = self._objection(name, current, manifest) if promote else "promotion was turned off"
-            self._write_default(name, current)  # or the new folder would be the default just by appearing
-            if version is None:
-                majors = [existing.partition(".")[0] for existing in self.versions(name)]
-                version = str(max(map(int, filter(str.isdecimal, majors)), default=0) + 1)
-            elif not NAME.fullmatch(version) or (folder / version).exists():
+        check_name(name)
+        with self._storage.writing(name):
+            if version is not None and (not NAME.fullmatch(version) or version in self.versions(name)):
                 raise InputError(f"{name} has a version {version!r} already, or cannot have one. Use another --name.")
-            staging = folder / ".staging"
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir()
-            for file, content in {**files, MANIFEST: manifest.model_dump_json(indent=2).encode()}.items():
-                write_durably(staging / file, content)
-            staging.rename(folder / version)
-            if held_back is None:
-                self._write_default(name, Default(version=version))
-        return Publication(Bundle(name, version, folder / version, manifest), held_back)
+            contents = {**files, MANIFEST: manifest.model_dump_json(indent=2).encode()}
+            bundle = self._storage.open(name, self._storage.add(name, contents, lambda: self._claim(name, version)))
+            held_back = self._advance_default(bundle) if promote else "promotion was turned off"
+        return Publication(bundle, held_back, f"{self}/{name}/{bundle.version}")
 
-    def _objection(self, name: str, current: Default, new: Manifest) -> str | None:
-        if new.precision != "float32":
-            return f"it is {new.precision}"
+    def _claim(self, name: str, wanted: str | None) -> str:
+        """Reserve a version that the model has never had: the one wanted, or else the next number."""
+
+        def with_new_version(history: History) -> History:
+            return history.with_versions(wanted if wanted and wanted not in history.versions else history.next_number())
+
+        # Without a default.json, the new folder could become the default just by appearing.
+        self._storage.update(f"{name}/{DEFAULT}", lambda content: _json(self._default_from(name, content)))
+        return self._record(name, with_new_version).versions[-1]
+
+    def _advance_default(self, bundle: Bundle) -> str | None:
+        """Make a new version the default, or return the reason not to."""
+        objection = None
+
+        def decide(content: bytes | None) -> bytes:
+            nonlocal objection
+            current = self._default_from(bundle.name, content)
+            objection = self._objection(current, bundle)
+            return _json(current if objection else Default(version=bundle.version))
+
+        self._storage.update(f"{bundle.name}/{DEFAULT}", decide)
+        self._record_new_default(bundle.name)
+        return objection
+
+    def _objection(self, current: Default, new: Bundle) -> str | None:
+        if new.manifest.precision != "float32":
+            return f"it is {new.manifest.precision}"
         if current.version is None:
             return None
         if current.pinned:
             return f"version {current.version} is pinned"
-        try:
-            old = self.open(name, current.version).manifest
-        except (BundleError, ModelNotFoundError):
+        order = self._history(new.name).with_versions(new.version).versions
+        if current.version in order[order.index(new.version) + 1 :]:
+            return f"version {current.version} is newer"
+        old = self._manifest(new.name, current.version)
+        if old is None:
             return f"version {current.version} cannot be read to compare with"
-        if new.labels != old.labels:
-            return f"its labels differ from version {current.version}'s"
-        # Clients send the same payloads whichever version of the preprocessing reads them.
-        changed = [field for field, value in new.input if getattr(old.input, field, None) != value]
-        if changed := [field for field in changed if field != "preprocessing"]:
-            return f"its input differs from version {current.version}'s ({', '.join(changed)})"
+        return _difference(old, new.manifest, current.version)
+
+    def _default_from(self, name: str, content: bytes | None) -> Default:
+        if content is not None:
+            return parse_stored(Default, content, f"{self}/{name}/{DEFAULT}")
+        # The file is lost, or the versions were copied in by hand.
+        versions, history = self.versions(name), self._recorded_history(name) or History()
+        for version in reversed(history.defaults):
+            if version in versions:
+                return Default(version=version)
+        for version in reversed(versions):
+            if NUMBER.fullmatch(version) and version not in history.versions:
+                manifest = self._manifest(name, version)
+                if manifest is None or manifest.precision == "float32":  # Opening a damaged one says what is wrong.
+                    return Default(version=version)
+        return Default(version=None)
+
+    def _readable_default(self, name: str) -> str | None:
+        try:
+            return self.default(name).version
+        except BundleError:
+            return None
+
+    def _manifest(self, name: str, version: str) -> Manifest | None:
+        try:
+            return self.open(name, version).manifest
+        except (BundleError, ModelNotFoundError):
+            return None
+
+    def _history(self, name: str) -> History:
+        return self._recorded_history(name) or self._inferred_history(name)
+
+    def _recorded_history(self, name: str) -> History | None:
+        with suppress(BundleError):  # Serving does not depend on this file.
+            if content := self._storage.read(_history_path(name)):
+                return parse_stored(History, content, name)
         return None
 
-    def _write_default(self, name: str, default: Default) -> None:
-        write_durably(self.root / name / DEFAULT, default.model_dump_json().encode())
+    def _inferred_history(self, name: str) -> History:
+        """Where none was kept, the earlier defaults are the older versions that could have taken over unasked."""
+        versions, current = self.versions(name), self._readable_default(name)
+        if current is None:
+            return History(versions=tuple(versions))
+        older = {
+            version: manifest
+            for version in versions
+            if NUMBER.fullmatch(version) and _age(version) < _age(current)
+            if (manifest := self._manifest(name, version)) and manifest.precision == "float32"
+        }
+        reference = self._manifest(name, current) or next(iter(older.values()), None)
+        alike = [version for version, old in older.items() if reference and not _difference(old, reference, version)]
+        return History(versions=tuple(versions), defaults=tuple(alike))
 
-    @contextmanager
-    def _locked(self, name: str) -> Iterator[Path]:
-        check_name(name)
-        folder = self.root / name
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / ".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield folder
+    def _record(self, name: str, change: Callable[[History], History]) -> History:
+        """Bring the history up to date with what the store holds, which may have been copied in, and change it."""
+        path, history = _history_path(name), History()
+
+        def changed(content: bytes | None) -> bytes:
+            nonlocal history
+            known = parse_stored(History, content, f"{self}/{path}") if content else self._inferred_history(name)
+            history = change(known.with_versions(*self.versions(name)).with_default(self._readable_default(name)))
+            return _json(history)
+
+        self._storage.update(path, changed)
+        return history
+
+    def _record_new_default(self, name: str) -> None:
+        with suppress(OSError, StoreWriteError):  # The default has changed, and the next writer will record that.
+            self._record(name, lambda history: history)
 
 
-def _subfolders(folder: Path) -> list[str]:
-    try:
-        return sorted(entry.name for entry in folder.iterdir() if NAME.fullmatch(entry.name) and entry.is_dir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise BundleError(f"Cannot read {folder}: {error.strerror}.") from None
+def _difference(old: Manifest, new: Manifest, old_version: str) -> str | None:
+    """Say what would surprise a client of the old version."""
+    if new.labels != old.labels:
+        return f"its labels differ from version {old_version}'s"
+    # Clients send the same payloads whichever version of the preprocessing reads them.
+    changed = [field for field, value in new.input if getattr(old.input, field, None) != value]
+    if changed := [field for field in changed if field != "preprocessing"]:
+        return f"its input differs from version {old_version}'s ({', '.join(changed)})"
+    return None
 
 
-def write_durably(path: Path, content: bytes) -> None:
-    """The file appears whole or not at all."""
-    staged = path.with_name(f".{path.name}.part")
-    with staged.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    staged.replace(path)
+def _age(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)]
+
+
+def _history_path(name: str) -> str:
+    return f".{name}.history.json"
+
+
+def _json(stored: Stored) -> bytes:
+    return stored.model_dump_json().encode()

@@ -15,7 +15,7 @@ from convserve.preprocessing.signal import time_step
 from convserve.reading.images import ImageFile, decode
 from convserve.reading.options import ReadOptions
 from convserve.reading.sources import opened
-from convserve.store.contract import Columns, ImageContract, SignalContract, VariableLength, Windows
+from convserve.store.contract import PREPROCESSING, Columns, ImageContract, SignalContract, VariableLength, Windows
 
 from ..options import Options
 
@@ -96,7 +96,7 @@ def _image_contract(judged: list[Value], columns: Columns | None, options: Optio
             height = width = max(height, width)  # stays the same as photos are added
     background: Literal["black", "white"] = "black" if borders and np.median(borders) < 0.5 else "white"
     return ImageContract(
-        preprocessing=2,
+        preprocessing=PREPROCESSING,
         shape=(
             3 if colour and not options.handwriting else 1,
             *(options.sides or (max(1, round(height)), max(1, round(width)))),

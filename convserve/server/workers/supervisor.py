@@ -25,7 +25,7 @@ POLL_SECONDS = 1
 
 def run(settings: Settings, greeting: str = "") -> None:
     settings.check()
-    Store(settings.store).names()  # fails now if the store cannot be read
+    Store(settings.store, outlast_outages=True).names()  # fails now if the store cannot be read
     cpus = cpu_budget()
     size = settings.workers or (1 if resolve_device(settings.device) == "cuda" else min(cpus, MOST_WORKERS))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -50,7 +50,7 @@ async def _supervise(settings: Settings, pool: Pool, greeting: str) -> None:
         status = (await pool.statuses())[0]
         if status.problems and not status.served and settings.device == "cuda":
             raise ConvserveError(next(iter(status.problems.values())))
-        models = ", ".join(sorted(status.served)) or f"no models yet (watching {settings.store})"
+        models = ", ".join(sorted(status.served)) or f"no models yet (watching {pool.registry.store})"
         workers = f"{pool.usual_size} worker{'s' * (pool.usual_size > 1)}"
         engines = "".join(f"; {engine}" for engine in sorted(set(status.engines.values())))
         print(f"Serving {models} with {workers}{engines}.\nThe playground is at {settings.url}. Ctrl-C stops.")
