@@ -1,15 +1,17 @@
 """The built-in server under load and faults, on loopback. Exits with 1 if a check fails.
 
-    python -m benchmarks.soak [--requests 1000000] [--only swaps sigterm kill memory neighbours limits schema]
+    python -m benchmarks.soak [--requests 1000000] [--only CHECK ...]
 
 Needs Linux, wrk and the bench extra.
 """
 
 import argparse
 import asyncio
+import base64
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -26,7 +28,10 @@ from PIL import Image
 
 import convserve
 from convserve import samples
+from convserve.predictor import Predictor
+from convserve.store.versions import Store
 
+from . import synthetic
 from .servers import HERE, PORTS
 
 SAMPLES = Path(samples.__file__).parent
@@ -43,9 +48,8 @@ class Client:
     async def call(self, method, path, body=b""):
         reader, writer = self.streams or await asyncio.open_connection("127.0.0.1", self.port)
         self.streams = None
-        writer.write(
-            f"{method} {path} HTTP/1.1\r\nAuthorization: Bearer soak\r\nContent-Length: {len(body)}\r\n\r\n".encode()
-        )
+        head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer soak\r\n"
+        writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode())
         writer.write(body)
         first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
         headers = dict(line.split(": ", 1) for line in lines)
@@ -65,7 +69,8 @@ async def serving(home, workers):
     with subprocess.Popen(command, cwd=home, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
 
         async def pids():
-            described = json.loads((await Client(port + 1).call("GET", "/models/digits"))[2])[0]
+            name = min(path.name for path in (home / "model_store").iterdir())
+            described = json.loads((await Client(port + 1).call("GET", f"/models/{name}"))[2])[0]
             return [worker["pid"] for worker in described["workers"] if worker["status"] == "READY"]
 
         try:
@@ -204,6 +209,108 @@ async def neighbours(home, _):
     return passed, "\n     ".join(lines)
 
 
+async def peak_megabytes(server):
+    status = Path(f"/proc/{(await server.pids())[0]}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+
+async def overload(home, _):
+    """A small model's latency while another, in the same worker, is sent more than it can take."""
+    store, image = home / "model_store", encoded(Image.new("RGB", (32, 32), "teal"), "PNG")
+    synthetic.publish(store, "small", (3, 32, 32))
+    synthetic.publish(store, "quick", (3, 32, 32), (16, 64, 64))
+    synthetic.publish(store, "slow", (3, 32, 32), (64, 128, 256))
+    (home / "flood").mkdir()
+    (home / "flood/0").write_bytes(image)
+    floods = [("predictions", "quick", 256), ("predictions", "slow", 1200), ("explanations", "slow", 16)]
+    passed, lines = True, []
+    async with serving(home, 1) as server:
+        client = Client(server.port)
+
+        async def median_milliseconds():
+            delays, end = [], time.perf_counter() + 3
+            while (start := time.perf_counter()) < end:
+                assert (await client.call("POST", "/predictions/small", image))[0] == 200
+                delays.append(1000 * (time.perf_counter() - start))
+                await asyncio.sleep(0.003)
+            return np.median(delays)
+
+        idle = await median_milliseconds()
+        for route, name, clients in floods:
+            batch = 1000 * Predictor(Store(store).open(name), threads=1).warm_up()
+            url = f"http://127.0.0.1:{server.port}/{route}/{name}"
+            command = ["wrk", "-t1", f"-c{clients}", "-d5s", "-s", HERE / "load.lua", url, "--", home / "flood", "1"]
+            with subprocess.Popen(command, stdout=subprocess.DEVNULL) as flood:
+                await asyncio.sleep(1)
+                beside = await median_milliseconds()
+            passed &= beside <= 5 * idle + batch and flood.returncode == 0
+            lines.append(f"{beside:.2f} ms beside {clients} clients of /{route}/{name} (its batch: {batch:.1f} ms)")
+            await asyncio.sleep(3)
+    return passed, "\n     ".join([f"A model's median latency: {idle:.2f} ms on an idle server", *lines])
+
+
+async def worst(home, _):
+    """The costliest requests that the default limits let in, each to a fresh worker."""
+    for name, shape, classes in [("photos", (3, 224, 224), 10), ("wide", (1, 4, 4), 1000), ("grey", (1, 28, 28), 10)]:
+        synthetic.publish(home / "model_store", name, shape, classes=classes)
+
+    def images(count):
+        return json.dumps([base64.b64encode(encoded(Image.new("RGB", (8, 8)), "JPEG")).decode()] * count).encode()
+
+    def tensors(count, **fields):
+        tensor = {"name": "x", "datatype": "FP32", "shape": [count, 1, 4, 4], "data": [0.5] * (16 * count)}
+        return json.dumps({"inputs": [tensor], **fields}).encode()
+
+    def huge(mode, format):
+        return encoded(Image.new(mode, (11300, 11300)), format)
+
+    binary = {"parameters": {"binary_data_output": True}}
+    requests = {
+        "5,000 small JPEGs to a 224x224 model": ("/predictions/photos", lambda: images(5000)),
+        "13 explanations at 224x224": ("/explanations/photos", lambda: images(13)),
+        "a 128-megapixel PNG": ("/predictions/photos", lambda: huge("RGB", "PNG")),
+        "a 128-megapixel PNG with alpha": ("/predictions/photos", lambda: huge("RGBA", "PNG")),
+        "a 128-megapixel 16-bit PNG": ("/predictions/photos", lambda: huge("I;16", "PNG")),
+        "a 128-megapixel CMYK JPEG": ("/predictions/photos", lambda: huge("CMYK", "JPEG")),
+        "10,000 samples as JSON": ("/predictions/grey", lambda: json.dumps([[0.1234] * 784] * 10_000).encode()),
+        "10,000 samples as CSV": ("/predictions/grey", lambda: (b"0.12345," * 783 + b"0\n") * 10_000),
+        "10,000 samples as objects": (
+            "/predictions/grey",
+            lambda: json.dumps([{"data": [0.1234] * 784}] * 10_000).encode(),
+        ),
+        "10,000 rankings of 190 labels": (
+            "/predictions/wide?top_k=190",
+            lambda: json.dumps([[0.5] * 16] * 10_000).encode(),
+        ),
+        "3 million probabilities as JSON": ("/v2/models/wide/infer", lambda: tensors(3000)),
+        "10 million probabilities as bytes": ("/v2/models/wide/infer", lambda: tensors(10_000, **binary)),
+    }
+    passed, lines = True, []
+    for name, (path, make) in requests.items():
+        async with serving(home, 1) as server:
+            status = (await Client(server.port).call("POST", path, make()))[0]
+            peak = await peak_megabytes(server)
+        passed &= status == 200 and peak < 1000
+        lines.append(f"{peak:5.0f} MB, status {status}: {name}")
+    return passed, "\n     ".join(["A worker's peak memory for one request:", *lines])
+
+
+async def many(home, _):
+    first = synthetic.publish(home / "model_store", "model0", (3, 32, 32), (64, 128, 256, 160))
+    for index in range(1, 200):
+        shutil.copytree(first.folder.parent, home / f"model_store/model{index}", copy_function=os.link)
+    megabytes, start = (first.folder / "model.onnx").stat().st_size / 1e6, time.perf_counter()
+    batch = json.dumps([base64.b64encode(SEVEN).decode()] * 32).encode()
+    async with serving(home, 1) as server:
+        client = Client(server.port)
+        statuses = {(await client.call("GET", "/v2/health/ready"))[0]}
+        seconds = time.perf_counter() - start
+        statuses |= {(await client.call("POST", f"/predictions/model{index}", batch))[0] for index in range(200)}
+        peak = await peak_megabytes(server)
+    text = f"200 models of {megabytes:.1f} MB: ready in {seconds:.1f} s; {peak:.0f} MB after a full batch for each"
+    return statuses == {200} and seconds < 20 and peak < 1500, text
+
+
 async def limits(home, _):
     size = 63 * MIB
     bodies = {
@@ -225,7 +332,7 @@ async def limits(home, _):
             body, start = make(), time.perf_counter()
             status = (await Client(server.port).call("POST", "/predictions/digits", body))[0]
             results[name] = status, time.perf_counter() - start
-        peak = int(Path(f"/proc/{(await server.pids())[0]}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        peak = await peak_megabytes(server)
     slowest = max(results, key=lambda name: results[name][1])
     statuses = {status for status, _ in results.values()}
     text = f"{len(results)} requests past a limit: status {statuses}, peak {peak:.0f} MB, "
@@ -254,7 +361,15 @@ async def schema(home, _):
     return True, "schemathesis: " + next(line.strip() for line in result.stdout.splitlines() if " generated," in line)
 
 
-CHECKS = {check.__name__: check for check in (swaps, sigterm, kill, memory, neighbours, limits, schema)}
+ON_TRAINED_MODELS = swaps, sigterm, kill, memory, neighbours, limits, schema
+CHECKS = {check.__name__: check for check in (*ON_TRAINED_MODELS, overload, worst, many)}
+
+
+def train_models(home):
+    where = {"store": home / "model_store", "runs": home / "runs", "epochs": 1, "quiet": True}
+    for seed in (0, 1):
+        convserve.training.train(SAMPLES, "digits", arch="lenet", seed=seed, **where)
+    convserve.training.train(SAMPLES / "BasicMotions_TRAIN.ts", "motion", **where)
 
 
 def main() -> None:
@@ -263,13 +378,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
     arguments, failed = parser.parse_args(), False
     with tempfile.TemporaryDirectory() as scratch:
-        home = Path(scratch)
-        where = {"store": home / "model_store", "runs": home / "runs", "epochs": 1, "quiet": True}
-        for seed in (0, 1):
-            convserve.training.train(SAMPLES, "digits", arch="lenet", seed=seed, **where)
-        convserve.training.train(SAMPLES / "BasicMotions_TRAIN.ts", "motion", **where)
-        for name in arguments.only:
-            passed, text = uvloop.run(CHECKS[name](home, arguments.requests))
+        for check in map(CHECKS.get, arguments.only):
+            home = Path(scratch, "trained" if check in ON_TRAINED_MODELS else check.__name__)
+            if not home.exists():
+                home.mkdir()
+                if check in ON_TRAINED_MODELS:
+                    train_models(home)
+            passed, text = uvloop.run(check(home, arguments.requests))
             print("ok  " if passed else "FAIL", text, flush=True)
             failed |= not passed
     sys.exit(failed)

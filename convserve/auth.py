@@ -21,10 +21,14 @@ def check_bearer(authorization: bytes, *keys: bytes, what: str = "API key") -> N
         raise UnauthorizedError(f"Send the server's {what}, as the header 'Authorization: Bearer KEY'.")
 
 
-def check_exposure(host: str, no_auth: bool) -> None:
+def is_loopback(host: str) -> bool:
     try:
         addresses = [found[4][0] for found in socket.getaddrinfo(host, None)]
     except (OSError, UnicodeError):
         raise ConvserveError(f"{host!r} is not an address of this machine. Choose another --host.") from None
-    if not (all(ipaddress.ip_address(address).is_loopback for address in addresses) or key_from(API_KEY) or no_auth):
+    return all(ipaddress.ip_address(address).is_loopback for address in addresses)
+
+
+def check_exposure(host: str, no_auth: bool) -> None:
+    if not (is_loopback(host) or key_from(API_KEY) or no_auth):
         raise ConvserveError(f"{host} is open to other machines. Set {API_KEY}, or pass --no-auth.")

@@ -20,6 +20,7 @@ class Limits:
     max_samples: int = 10_000
     max_values: int = 12_000_000
     max_json_depth: int = 32
+    max_reply_bytes: int = 64 * MIB
 
     @classmethod
     def from_environment(cls) -> "Limits":

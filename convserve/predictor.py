@@ -1,6 +1,6 @@
 """The one path: read -> items -> preprocess -> samples -> engine -> outputs -> answers."""
 
-import time
+import timeit
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,8 @@ from convserve.reading.options import ReadOptions, TableFlags
 from convserve.reading.python_values import read_python
 from convserve.reading.sources import read
 from convserve.store.manifest import Bundle
+
+SLOW_BATCH_SECONDS = 0.02
 
 
 class Predictor:
@@ -135,9 +137,12 @@ class Predictor:
     def warm_up(self) -> float:
         """Run the batch sizes that engines optimise lazily, and return the seconds that a full batch takes."""
         inputs = self.bundle.manifest.probe.inputs(self.contract.shape, MAX_BATCH)
-        seconds = []
-        for size in (1, 1, 1, 7, 7, MAX_BATCH, MAX_BATCH, MAX_BATCH):
-            start = time.perf_counter()
-            self.engine(inputs[:size])
-            seconds.append(time.perf_counter() - start)
-        return min(seconds[-3:])
+
+        def seconds(size: int, runs: int) -> float:
+            return min(timeit.repeat(lambda: self.engine(inputs[:size]), number=1, repeat=runs))
+
+        seconds(1, 3)
+        estimate = seconds(4, 2) * MAX_BATCH / 4
+        # ONNX Runtime on a CPU optimises nothing lazily, so full batches of a slow model would only delay the start.
+        is_warm = estimate > SLOW_BATCH_SECONDS and self.engine.description == "ONNX Runtime on cpu"
+        return estimate if is_warm else seconds(MAX_BATCH, 3)

@@ -1,6 +1,7 @@
 """ONNX Runtime as an engine."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import onnxruntime
 
@@ -9,10 +10,20 @@ from convserve.errors import ConvserveError
 from convserve.items import Array
 
 CUDA = "CUDAExecutionProvider"
+GROW_BY_REQUEST = 1  # and not by doubling
 
 
 def can_use_cuda() -> bool:
     return CUDA in onnxruntime.get_available_providers()
+
+
+@cache
+def _share_one_arena() -> None:
+    """A session's own arena keeps the peak of its activations for good, and that adds up over many models."""
+    cpu = onnxruntime.OrtMemoryInfo(
+        "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+    )
+    onnxruntime.create_and_register_allocator(cpu, onnxruntime.OrtArenaCfg({"arena_extend_strategy": GROW_BY_REQUEST}))
 
 
 class OnnxEngine:
@@ -21,6 +32,8 @@ class OnnxEngine:
         # Left unset, the pool is sized and pinned by the host's cores, whatever the container's share.
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        _share_one_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
         options.log_severity_level = 4  # errors are raised, so logging them would only repeat them
         providers: list[object] = ["CPUExecutionProvider"]
         if device != "cpu" and can_use_cuda():
@@ -34,6 +47,7 @@ class OnnxEngine:
                 "or --device cpu."
             )
         self._session.disable_fallback()  # or an error on the GPU would quietly move the model to the CPU
+        self._session._model_bytes = None  # Only that fallback needs this second copy of the weights.
         self._input = self._session.get_inputs()[0].name
         self._outputs, self._names = [self._session.get_outputs()[0].name, *more_outputs], [LOGITS, *more_outputs]
         self.description = f"ONNX Runtime on {device}"

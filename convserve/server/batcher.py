@@ -1,6 +1,6 @@
 """Queues work for each model, and decides where it runs: quick batches on the event loop, the rest in threads.
 
-There is no timer. A batch is whatever arrived in one turn of the loop, so a lone request never waits and a busy
+No batch waits for a timer. It is whatever arrived in one turn of the loop, so a lone request never waits and a busy
 server batches by itself.
 """
 
@@ -13,16 +13,20 @@ from typing import Any, Protocol
 from convserve.errors import UnavailableError
 from convserve.limits import MAX_BATCH, MIB
 
-TURN = 2 * MAX_BATCH  # small payloads that are read and answered together
-LARGE_AT_ONCE = 3  # for each model
-QUEUED_BYTES = 256 * MIB
+INLINE_BATCH_SECONDS = 0.0125  # A slower model runs in a thread.
+DOUBLE_BATCH_SECONDS = 0.004  # A quicker model runs two forward passes in a turn, which halves the turn's fixed cost.
+LARGE_AT_ONCE = 3  # Beyond this many, only a model that has no large payload running may start one.
+QUEUED_BYTES = 384 * MIB
+REFUSAL_SECONDS = 0.1  # Refused at once, clients that retry at once would keep the loop from other models.
+GONE = "The client closed the connection while its request was queued."
 
 
 class Payload(Protocol):
     """One request's work. Beyond these fields, only its model knows what it holds."""
 
     size: int  # bytes, as it arrived
-    is_large: bool  # It runs alone and in a thread. The batcher sets this if the model finds it so.
+    is_large: bool  # It runs alone and in a thread. The batcher sets this if the model finds it heavy.
+    arrived: float  # by perf_counter
     started: float  # The batcher sets this to the time at which its batch began.
 
     def is_abandoned(self) -> bool: ...
@@ -31,89 +35,152 @@ class Payload(Protocol):
 class Model(Protocol):
     """Anything that can prepare and run a batch."""
 
-    is_quick: bool  # A full batch of small payloads may run on the event loop.
+    batch_seconds: float  # what a full forward pass takes
 
-    def prepare(self, payload: Any) -> bool:
-        """Look into a small payload, on the event loop. Returns whether it is light enough to share a batch."""
+    def prepare(self, payload: Any) -> int:
+        """Look into a small payload, on the event loop, and return its weight in samples. Over a batch, it is large."""
 
     def run(self, payloads: list[Any]) -> list[Any]:
         """Return a result or an exception for each: either of small payloads that were prepared, or of one large."""
 
 
 Job = tuple[Payload, Callable[[Any], None]]
-Lane = tuple[Model, bool]
-"""A model has one queue for large payloads and one for small, so that the large never hold up the small."""
+
+
+class Lane:
+    def __init__(self, queue: "Queue", is_large: bool) -> None:
+        self.queue, self.is_large = queue, is_large
+        self.waiting: list[Job] = []
+        self.running = 0  # batches in threads
+
+
+class Queue:
+    """One model's jobs. They have two lanes, so that the large never hold up the small."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.small, self.large = model, Lane(self, False), Lane(self, True)
+        self.jobs = self.bytes = 0  # waiting or running
 
 
 class Batcher:
-    def __init__(self, max_queue: int) -> None:
+    def __init__(self, max_queue: int, deadline_seconds: float) -> None:
         self._loop = asyncio.get_running_loop()
-        self._threads = ThreadPoolExecutor(max_queue)  # Each lane bounds its own share of them.
-        self._max_queue = max_queue
-        self._waiting: dict[Lane, list[Job]] = {}
-        self._running: list[Lane] = []  # once for each batch that is in a thread
-        self.queued = self._queued_bytes = 0
+        self._threads = ThreadPoolExecutor(2 * max_queue)  # Each lane bounds its own share of them.
+        self._max_queue, self._deadline_seconds = max_queue, deadline_seconds
+        self._queues: dict[Model, Queue] = {}
+        self._turns: list[Lane] = []  # The lanes that may have a batch to start, in order.
+        self._last_served: Lane | None = None
+        self.queued = self._queued_bytes = self._large_running = 0
+        self._expire()
 
     def submit(self, model: Model, payload: Payload, done: Callable[[Any], None]) -> None:
-        """Call `done` once, on the event loop, with the payload's result or an exception."""
-        is_too_heavy = payload.is_large and self._queued_bytes + payload.size > QUEUED_BYTES
-        if self.queued >= self._max_queue or (is_too_heavy and self.queued):
-            done(UnavailableError("The server is overloaded: its queue is full. Retry in a moment."))
+        """Call `done` once, on the event loop, with the payload's result or an exception.
+
+        A model may hold no more than it leaves free, of places and of bytes, so there is always room for another.
+        """
+        queue = self._queues.get(model) or self._queues.setdefault(model, Queue(model))
+        is_full = queue.jobs >= 2 * self._max_queue - self.queued
+        if payload.is_large and self.queued and not is_full:
+            is_full = queue.bytes + payload.size > QUEUED_BYTES - self._queued_bytes
+        if is_full:
+            refusal = UnavailableError("The server is overloaded: this model's queue is full. Retry in a moment.")
+            self._loop.call_later(REFUSAL_SECONDS, done, refusal)
             return
         self.queued += 1
         self._queued_bytes += payload.size
-        self._enqueue((model, payload.is_large), [(payload, done)])
+        queue.jobs += 1
+        queue.bytes += payload.size
+        lane = queue.large if payload.is_large else queue.small
+        lane.waiting.append((payload, done))
+        if len(lane.waiting) == 1:
+            self._ask_for_turn(lane)
 
-    def _enqueue(self, lane: Lane, jobs: list[Job]) -> None:
-        if lane in self._waiting:
-            self._waiting[lane] += jobs
-        else:
-            self._waiting[lane] = jobs
-            self._loop.call_soon(self._take_turn, lane)
+    def _ask_for_turn(self, lane: Lane) -> None:
+        if lane.waiting and lane not in self._turns:
+            if not self._turns:
+                self._loop.call_soon(self._give_turn)
+            self._turns.append(lane)
 
-    def _take_turn(self, lane: Lane) -> None:
-        """Start one batch. What is left waits until probes and the other lanes have had a turn."""
-        model, is_large = lane
-        batch_size, most_running = (1, LARGE_AT_ONCE) if is_large else (TURN, 1)
-        if lane not in self._waiting or self._running.count(lane) >= most_running:
+    def _give_turn(self) -> None:
+        """One lane is served in each turn of the loop, so replies and probes get through between batches."""
+        turns = self._turns
+        must_yield = turns[0] is self._last_served and len(turns) > 1
+        lane = self._last_served = turns.pop(1 if must_yield else 0)
+        if turns:
+            self._loop.call_soon(self._give_turn)
+        has_room = not lane.running or (lane.is_large and self._large_running < LARGE_AT_ONCE)
+        if has_room:
+            self._start_batch(lane)
+            self._ask_for_turn(lane)
+
+    def _start_batch(self, lane: Lane) -> None:
+        model = lane.queue.model
+        is_inline = model.batch_seconds <= INLINE_BATCH_SECONDS and not lane.is_large
+        jobs = self._take_batch(lane, is_inline)
+        if not jobs:
             return
-        waiting = self._waiting.pop(lane)
-        if len(waiting) > batch_size:
-            self._enqueue(lane, waiting[batch_size:])
-        is_inline = model.is_quick and not is_large
-        # Preparing a batch in one go, not between system calls, keeps its code in the CPU's caches.
-        jobs = [job for job in waiting[:batch_size] if self._joins_batch(lane, job, is_inline)]
-        if is_inline or not jobs:
-            self._finish(jobs, _run(model, jobs))
+        if is_inline:
+            self._finish(lane.queue, jobs, _run(model, jobs))
             return
 
         def finish(running: asyncio.Future[list[Any]]) -> None:
-            self._running.remove(lane)
-            self._loop.call_soon(self._take_turn, lane)
-            self._finish(jobs, running.result())
+            lane.running -= 1
+            self._large_running -= lane.is_large
+            self._ask_for_turn(lane)
+            self._finish(lane.queue, jobs, running.result())
 
-        self._running.append(lane)
+        lane.running += 1
+        self._large_running += lane.is_large
         self._loop.run_in_executor(self._threads, _run, model, jobs).add_done_callback(finish)
 
-    def _joins_batch(self, lane: Lane, job: Job, is_inline: bool) -> bool:
-        """A job that does not is either answered with an error or moved to the large lane."""
-        (model, is_large), payload = lane, job[0]
-        try:
-            if not is_inline and payload.is_abandoned():
-                raise UnavailableError("The client closed the connection while its request was queued.")
-            if is_large or model.prepare(payload):
-                return True
-            payload.is_large = True
-            self._enqueue((model, True), [job])
-        except Exception as error:
-            self._finish([job], [error])
-        return False
+    def _take_batch(self, lane: Lane, is_inline: bool) -> list[Job]:
+        """Preparing a batch in one go, not between system calls, keeps its code in the CPU's caches."""
+        queue, batch, taken = lane.queue, [], 0
+        room = 1 if lane.is_large else MAX_BATCH * (2 if queue.model.batch_seconds <= DOUBLE_BATCH_SECONDS else 1)
+        for job in lane.waiting[:room]:
+            payload = job[0]
+            taken += 1
+            try:
+                if not is_inline and payload.is_abandoned():
+                    raise UnavailableError(GONE)
+                weight = 1 if lane.is_large else queue.model.prepare(payload)
+            except Exception as error:
+                self._finish(queue, [job], [error])
+                continue
+            if weight > MAX_BATCH:
+                payload.is_large = True
+                queue.large.waiting.append(job)
+                self._ask_for_turn(queue.large)
+                continue
+            batch.append(job)
+            room -= weight
+            if is_inline and room <= 0:
+                break
+        del lane.waiting[:taken]
+        return batch
 
-    def _finish(self, jobs: list[Job], results: list[Any]) -> None:
+    def _finish(self, queue: Queue, jobs: list[Job], results: list[Any]) -> None:
+        size = sum([payload.size for payload, _ in jobs])
         self.queued -= len(jobs)
-        for (payload, done), result in zip(jobs, results, strict=True):
-            self._queued_bytes -= payload.size
+        self._queued_bytes -= size
+        queue.jobs -= len(jobs)
+        queue.bytes -= size
+        for (_, done), result in zip(jobs, results, strict=True):
             done(result)
+
+    def _expire(self) -> None:
+        """Fail the jobs that have waited too long or that nobody wants, and let go of idle models."""
+        self._loop.call_later(0.5, self._expire)
+        oldest = perf_counter() - self._deadline_seconds
+        late = f"The server is overloaded: the request waited {self._deadline_seconds:g} s. Retry in a moment."
+        self._queues = {model: queue for model, queue in self._queues.items() if queue.jobs}
+        for lane in [lane for queue in self._queues.values() for lane in (queue.small, queue.large)]:
+            waiting, lane.waiting = lane.waiting, []
+            for job in waiting:
+                if job[0].arrived < oldest or job[0].is_abandoned():
+                    self._finish(lane.queue, [job], [UnavailableError(late if job[0].arrived < oldest else GONE)])
+                else:
+                    lane.waiting.append(job)
 
 
 def _run(model: Model, jobs: list[Job]) -> list[Any]:
@@ -121,6 +188,6 @@ def _run(model: Model, jobs: list[Job]) -> list[Any]:
     for payload in payloads:
         payload.started = now
     try:
-        return model.run(payloads) if payloads else []
+        return model.run(payloads)
     except Exception as error:
         return [error] * len(jobs)

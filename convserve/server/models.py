@@ -1,19 +1,25 @@
 """A stored bundle as the batcher runs it. This is where the server calls the predictor."""
 
+from contextlib import AbstractContextManager
+from typing import Any
+
 import numpy as np
 
-from convserve.answers import Answers, Ranking
-from convserve.errors import InputError
+from convserve.answers import TOP_K, Answers
+from convserve.errors import InputError, LimitError, UnavailableError
 from convserve.explanation import check_count
 from convserve.items import Item
 from convserve.limits import MAX_BATCH, MIB, MemoryBudget
 from convserve.predictor import Predictor
-from convserve.server.batcher import Payload
+from convserve.preprocessing.preprocessor import refusal
+from convserve.server.batcher import GONE, Payload
 from convserve.server.telemetry import metrics
 
-QUICK_BATCH_SECONDS = 0.0125
-SMALL_COST = MIB
+COST_PER_WEIGHT = MIB // MAX_BATCH  # Preparing this many bytes weighs as much as a sample.
 PARSED_PER_BYTE = 10  # memory that a byte of JSON or CSV takes once parsed
+WRITTEN_PER_BYTE = 5  # memory that a byte of a reply takes while it is made
+ROWS_AT_ONCE = 256
+LARGEST_SHARE = 384 * MIB  # Of the budget's 512. Two such jobs never run together, and small ones run beside one.
 _memory = MemoryBudget()
 
 
@@ -21,13 +27,22 @@ class Query(Payload):
     """A payload for a bundle. A protocol says how it is read and how its result is written, and nothing between."""
 
     explains = False
+    top_k: int | None = TOP_K  # None if its entries are no rankings
     items: list[Item]
 
     def read(self, predictor: Predictor) -> list[Item]:
         raise NotImplementedError
 
-    def write(self, items: list[Item], entries: list[Ranking], answers: Answers, start: int) -> object:
-        """There is an entry for each good item. Their rows of `answers` begin at `start`."""
+    def entries(self, answers: Answers) -> list[Any]:
+        """Keep, for each sample, only what the result needs."""
+        return answers.rankings(self.top_k or TOP_K)
+
+    def entry_bytes(self, classes: int, label_bytes: int) -> int:
+        """Estimate what one entry takes once it is written."""
+        return min(classes, self.top_k or TOP_K) * (label_bytes + 26)
+
+    def write(self, items: list[Item], entries: list[Any]) -> object:
+        """There is an entry for each item that has no error."""
         raise NotImplementedError
 
 
@@ -36,14 +51,15 @@ class BundleModel:
         self.predictor, self.bundle = predictor, predictor.bundle
         self.key = self.bundle.name, self.bundle.version
         self._shape = predictor.contract.shape
-        self.is_quick = predictor.warm_up() <= QUICK_BATCH_SECONDS
+        self.batch_seconds = predictor.warm_up()
         self.headers = f"x-model-version: {self.bundle.version}\r\n".encode()
+        self._label_bytes = len("".join(predictor.labels).encode()) // len(predictor.labels)
 
-    def prepare(self, query: Query) -> bool:
+    def prepare(self, query: Query) -> int:
         items = query.items = query.read(self.predictor)
         if len(items) == 1 and type(items[0].value) is np.ndarray and items[0].value.shape == self._shape:
-            return True  # Most requests are one array of the model's shape, which needs no estimate.
-        return self.predictor.cost(items) <= SMALL_COST and self.predictor.count(items) <= MAX_BATCH
+            return 1  # Most requests are one array of the model's shape, which needs no estimate.
+        return max(self.predictor.count(items), self.predictor.cost(items) // COST_PER_WEIGHT)
 
     def run(self, queries: list[Query]) -> list[object]:
         if queries[0].is_large:
@@ -65,25 +81,58 @@ class BundleModel:
             if isinstance(items, InputError):
                 results.append(items)
             else:
-                results.append(query.write(items, rankings[start:end], answers, start))
+                entries = rankings[start:end] if query.top_k == TOP_K else query.entries(answers[start:end])
+                results.append(query.write(items, entries))
             start = end
         return results
 
     def _run_large(self, query: Query) -> object:
-        with _memory.hold(PARSED_PER_BYTE * query.size):
-            items = query.read(self.predictor)
-        with _memory.hold(self.predictor.cost(items)):
-            if query.explains:
-                return self._explain(query, items)
-            prepared, answers = self.predictor.answer(items)
+        """Memory is held a step at a time, so that a slow model never keeps it from the others for long."""
+        predictor = self.predictor
+        with _holding(PARSED_PER_BYTE * query.size):
+            items = query.read(predictor)
+        if query.explains:
+            return self._explain(query, items)
+        reply_bytes = predictor.count(items) * query.entry_bytes(len(predictor.labels), self._label_bytes)
+        if reply_bytes > predictor.limits.max_reply_bytes:
+            raise LimitError(
+                f"The reply would take about {reply_bytes:,} bytes and the limit is "
+                f"{predictor.limits.max_reply_bytes:,}. Ask for less at a time, or raise CONVSERVE_MAX_REPLY_BYTES."
+            )
+        prepared: list[Item] = []
+        entries: list[Any] = []
+        for chunk, cost in predictor.preprocessor.chunks(items):
+            with _holding(cost):
+                prepared += self._answer_chunk(query, chunk, entries)
+        if error := refusal(prepared):
+            return error
+        with _holding(WRITTEN_PER_BYTE * reply_bytes):
+            return query.write(prepared, entries)
+
+    def _answer_chunk(self, query: Query, chunk: list[Item], entries: list[Any]) -> list[Item]:
+        """Add to `entries`, and return the prepared items without their samples."""
+        items = [item for results in self.predictor.preprocessor.prepare(chunk) for item in results]
+        good = [item for item in items if not item.error]
+        for start in range(0, len(good), ROWS_AT_ONCE):
+            if query.is_abandoned():
+                raise UnavailableError(GONE)
+            answers = self.predictor.run([item.value for item in good[start : start + ROWS_AT_ONCE]])
+            entries += query.entries(answers)
             metrics.batches.append((self.key, answers.best_labels()))
-            return query.write(prepared, answers.rankings(), answers, 0)
+        for item in good:
+            item.value = None
+        return items
 
     def _explain(self, query: Query, items: list[Item]) -> object:
         check_count(self.predictor.count(items), self.predictor.contract.shape, self.predictor.limits)
-        [prepared] = self.predictor.prepare([items])
+        with _holding(self.predictor.cost(items)):
+            [prepared] = self.predictor.prepare([items])
         if isinstance(prepared, InputError):
             return prepared
         entries = self.predictor.explain_items(prepared)
         metrics.batches.append((self.key, [entry["label"] for entry in entries]))
-        return query.write(prepared, entries, Answers.joined(self.predictor.labels, []), 0)
+        return query.write(prepared, entries)
+
+
+def _holding(estimate: int) -> AbstractContextManager[None]:
+    return _memory.hold(min(estimate, LARGEST_SHARE))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from convserve.errors import ModelNotFoundError, VersionNotFoundError
+from convserve.errors import BundleError, ModelNotFoundError, VersionNotFoundError
 from convserve.store.manifest import Bundle
 from convserve.store.versions import Store
 
@@ -32,3 +32,20 @@ class Registry:
         if (name, bundle.version) in self.unregistered:
             raise VersionNotFoundError(f"Model version: {bundle.version} does not exist for model: {name}")
         return bundle
+
+    def has_default(self, name: str) -> bool:
+        """A model that has only been published without promotion has none, and that is no fault."""
+        return bool(self.versions(name)) and self.store.default(name).version is not None
+
+    def earlier_defaults(self, name: str) -> list[str]:
+        last_served = [version for served, version in self.last_served if served == name]
+        return [*last_served, *self.store.earlier_defaults(name)]
+
+    def has_dropped(self, bundle: Bundle) -> bool:
+        """Say whether the version is gone, or another has taken its place. A failure to read it proves neither."""
+        try:
+            return self.open(bundle.name, bundle.version) != bundle
+        except ModelNotFoundError:
+            return self.store.is_present()
+        except (BundleError, OSError):
+            return False

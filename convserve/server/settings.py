@@ -1,5 +1,6 @@
 """The servers' settings. A flag beats its environment variable, which beats the default."""
 
+import re
 import socket
 import ssl
 from dataclasses import dataclass, field
@@ -14,6 +15,12 @@ from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, StoreFlag
 from convserve.limits import Limits
 
 POSITIVE = validators.Number(gt=0)
+ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[a-z\d_.:\[\]-]+")
+
+
+def _check_origins(_: object, origins: tuple[str, ...]) -> None:
+    if not all(map(ORIGIN.fullmatch, origins)):
+        raise ValueError("An origin is a scheme and a host in lower case, with no path: https://app.example:8443")
 
 
 @dataclass(frozen=True)
@@ -64,10 +71,13 @@ class CommonSettings:
     def listen(self, offset: int = 0, *, shared: bool = False) -> socket.socket:
         family, _, _, _, address = socket.getaddrinfo(self.host, self.port + offset, type=socket.SOCK_STREAM)[0]
         try:
-            return socket.create_server(address[:2], family=family, backlog=2048, reuse_port=shared)
-        except OSError as error:
+            is_every_address = address[0] == "::"  # IPv4's too
+            return socket.create_server(
+                address[:2], family=family, backlog=2048, reuse_port=shared, dualstack_ipv6=is_every_address
+            )
+        except (OSError, ValueError) as error:
             raise ConvserveError(
-                f"Cannot listen on {self.host}:{self.port + offset} ({str(error.strerror).partition(' (')[0]}). "
+                f"Cannot listen on {self.host}:{self.port + offset} ({str(error.args[-1]).partition(' (')[0]}). "
                 f"The server needs ports {self.port} to {self.port + 2}. Choose another --port."
             ) from None
 
@@ -75,8 +85,10 @@ class CommonSettings:
 @dataclass(frozen=True)
 class Settings(CommonSettings):
     max_queue: Annotated[int, Parameter(env_var="CONVSERVE_MAX_QUEUE", validator=POSITIVE)] = 1024
-    """Requests that may wait in one worker. Further ones get 503."""
+    """Requests that may wait for one model in one worker. Further ones get 503."""
     timeout: Annotated[float, Parameter(env_var="CONVSERVE_TIMEOUT", validator=POSITIVE)] = 30
-    """Seconds that a client may take to send a request, plus one for every 50 kB that it has sent."""
+    """Seconds that a client may take to send a request, plus one for every 50 kB, and that one may wait in a queue."""
     access_log: Annotated[bool, Parameter(env_var="CONVSERVE_ACCESS_LOG")] = True
     """Log every request. Otherwise only failures are logged."""
+    cors: Annotated[tuple[str, ...], Parameter(env_var="CONVSERVE_CORS", validator=_check_origins)] = ()
+    """An origin whose pages may call the inference port, such as https://app.example, or * for any. May be repeated."""

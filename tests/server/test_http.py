@@ -1,7 +1,10 @@
+import gzip
 import http.client
+import json
 import re
 import socket
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -9,6 +12,8 @@ import requests
 from hypothesis import given
 from hypothesis import strategies as st
 from support import SEVEN, WALKING, best, encoded, running
+
+from benchmarks import synthetic
 
 PNG = SEVEN.read_bytes()
 
@@ -139,3 +144,125 @@ def test_a_repeated_head_meets_the_key_and_the_limits(store):
     with running("serve", "--store", store, "--workers", 1, env=env) as server:
         for key, body, status in [("sesame", PNG, 200), ("sesamo", PNG, 401), ("sesame", tall, 413)] * 2:
             assert next(in_turn(server, message(body, headers=f"Authorization: Bearer {key}\r\n")))[0] == status
+
+
+def test_http_as_the_rfcs_have_it(server):
+    old = message(headers="Connection: keep-alive\r\nExpect: 100-continue\r\n").replace(b"HTTP/1.1", b"HTTP/1.0")
+    assert [status for status, _ in in_turn(server, old, old)] == [200, 200]
+    assert statuses(exchange(server, old)) == [200] and b"connection: keep-alive" in exchange(server, old + old)
+    assert statuses(exchange(server, message().replace(b"Host: x\r\n", b""))) == [400]
+    assert statuses(exchange(server, message(headers="Host: y\r\n"))) == [400]
+    assert re.fullmatch(r"\w{3}, \d\d \w{3} \d{4} [\d:]{8} GMT", requests.get(f"{server.url}/ping").headers["date"])
+
+
+def chunked(body, codings="chunked", trailers=b""):
+    head = f"POST /predictions/digits HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: {codings}\r\n\r\n"
+    return head.encode() + b"%x\r\n%s\r\n0\r\n%s\r\n" % (len(body), body, trailers)
+
+
+def test_trailers_are_bounded_and_are_no_headers(server):
+    assert statuses(exchange(server, chunked(PNG, trailers=b"Content-Encoding: br\r\n"))) == [200]
+    assert statuses(exchange(server, chunked(PNG, trailers=b"X: %s\r\n" % (b"a" * 1000) * 2000))) == [413]
+
+
+def test_gzip_bodies(server, guarded):
+    def post(body, coding="gzip", to=server):
+        headers = {"Content-Encoding": coding, "Authorization": "Bearer sesame"}
+        return requests.post(f"{to.url}/predictions/digits", body, headers=headers)
+
+    packed = gzip.compress(PNG)
+    assert post(packed).json() == post(PNG, "identity").json()
+    assert post(gzip.compress(PNG[:50]) + gzip.compress(PNG[50:])).ok
+    repeated = message(packed, headers="Content-Encoding: gzip\r\n")
+    assert [status for status, _ in in_turn(server, repeated, repeated, chunked(packed, "gzip, chunked"))] == [200] * 3
+    assert [post(body).status_code for body in (PNG, packed[:-5], b"")] == [400] * 3
+    assert [post(packed, coding).status_code for coding in ("br", "gzip, gzip")] == [415] * 2
+    assert statuses(exchange(server, chunked(PNG, "compress, chunked"))) == [501]
+    bomb = post(gzip.compress(bytes(500_000)), to=guarded)
+    assert bomb.status_code == 413 and "CONVSERVE_MAX_BODY_BYTES" in bomb.text
+
+
+def test_top_k_and_unknown_options(server, digits):
+    def post(path, body=PNG):
+        return requests.post(server.url + path, body)
+
+    for body in (PNG, PNG + bytes(100_000)):
+        for top_k in (1, 2, 5, 7, 99):
+            assert list(post(f"/predictions/digits?top_k={top_k}", body).json()) == list(digits.predict(PNG, top_k))
+    assert len(post("/v1/models/digits:predict?top_k=2").json()["predictions"][0]) == 2
+    for query in ("top_k=0", "top_k=", "top_k=two", "topk=2", "verbose"):
+        refusal = post(f"/predictions/digits?{query}")
+        assert refusal.status_code == 400 and "top_k" in refusal.text
+    assert post("/explanations/digits?top_k=2").status_code == 400
+    assert requests.get(f"http://127.0.0.1:{server.port + 1}/models?limt=1").status_code == 400
+    assert requests.get(f"{server.url}/ping?anything").ok
+
+
+def test_a_keyless_port_answers_only_to_local_names(server, keyed_server):
+    def by_port(to, host):
+        headers = {"Host": host, "Authorization": "Bearer sesame"}
+        paths = enumerate(["/playground/digits", "/models", "/metrics"])
+        return [
+            requests.get(f"http://127.0.0.1:{to.port + at}{path}", headers=headers).status_code for at, path in paths
+        ]
+
+    for host in ("localhost:1", "LOCALHOST.", "127.0.0.1", "[::1]:80", "app.localhost", "backend"):
+        assert by_port(server, host) == [200] * 3
+    for host in ("other.example", "localhost.other.example:8080", "127.0.0.1.other.example", "other.example."):
+        assert by_port(server, host) == [403] * 3
+    assert by_port(keyed_server, "other.example") == [200, 200, 403]
+
+
+def test_a_client_that_half_closes_gets_its_answer(server):
+    photo = encoded(np.kron(np.eye(2, dtype=np.uint8) * 255, np.ones((1000, 1000), np.uint8)), "JPEG")
+    expected = requests.post(f"{server.url}/predictions/digits", photo).status_code
+    assert [statuses(exchange(server, message(photo))) for _ in range(5)] == [[expected]] * 5 and expected != 503
+
+
+def test_probes_take_no_upload_and_stalled_uploads_make_way(server):
+    head = b"POST %s HTTP/1.1\r\nHost: x\r\nContent-Length: 60000000\r\n\r\n"
+    assert statuses(exchange(server, head % b"/ping")) == [413] and statuses(exchange(server, head % b"/no")) == [404]
+    with ExitStack() as stack:
+        stalled = [stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 20)) for _ in range(6)]
+        for client in stalled:
+            client.sendall(head % b"/predictions/digits" + bytes(55_000_000))
+        assert requests.post(f"{server.url}/predictions/digits", PNG + bytes(50_000_000)).ok
+        assert statuses(stalled[0].recv(1000)) == [503]
+
+
+@pytest.fixture(scope="module")
+def impatient(tmp_path_factory):
+    store = tmp_path_factory.mktemp("impatient")
+    synthetic.publish(store, "wide", (1, 4, 4), classes=1000)
+    with running("serve", "--store", store, "--workers", 1, "--timeout", 0.4) as started:
+        yield started
+
+
+def tensors(count):
+    tensor = {"name": "x", "datatype": "FP32", "shape": [count, 1, 4, 4], "data": [0.5] * 16 * count}
+    return message(json.dumps({"inputs": [tensor]}).encode(), "/v2/models/wide/infer")
+
+
+def test_a_stall_is_cut_off_however_much_was_sent(impatient):
+    with socket.create_connection(("127.0.0.1", impatient.port), timeout=20) as client:
+        client.sendall(message(bytes(10_000_000), "/predictions/wide")[:-1])
+        assert client.recv(100) == b""
+
+
+def test_a_slow_reader_gets_the_whole_reply(impatient):
+    with socket.create_connection(("127.0.0.1", impatient.port), timeout=20) as client:
+        client.sendall(tensors(800))
+        reply, body = http.client.HTTPResponse(client), b""
+        reply.begin()
+        for _ in range(10):  # This lasts twice the idle timeout.
+            body += reply.read(50_000)
+            time.sleep(0.2)
+        assert json.loads(body + reply.read())["outputs"][0]["shape"] == [800, 1000]
+
+
+def test_replies_have_a_limit(impatient):
+    [(status, body)] = in_turn(impatient, tensors(10_000))
+    assert status == 413 and b"CONVSERVE_MAX_REPLY_BYTES" in body
+    samples, url = [[0.5] * 16] * 3000, f"{impatient.url}/predictions/wide"
+    assert requests.post(f"{url}?top_k=1000", json=samples).status_code == 413
+    assert len(requests.post(url, json=samples).json()) == 3000

@@ -55,7 +55,8 @@ def test_a_dead_worker_is_replaced_and_sigterm_drains(store):
         body = SEVEN.read_bytes()
         with socket.create_connection(("127.0.0.1", server.port), timeout=20) as client:
             client.sendall(
-                b"PUT /predictions/digits HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n" % len(body)
+                b"PUT /predictions/digits HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: %d\r\n\r\n"
+                % len(body)
             )
             assert b"100 Continue" in client.recv(100)
             both = workers(server)

@@ -136,12 +136,12 @@ def test_metrics_are_summed_over_workers(managed):
 
 def test_logs_have_request_ids_and_no_payload_or_key(managed):
     reply = requests.post(
-        f"{managed.url}/predictions/digits?key=sesame", b"private words", headers={"Authorization": "Bearer open"}
+        f"{managed.url}/predictions/digits?top_k=1234567", b"private words", headers={"Authorization": "Bearer open"}
     )
     eventually(lambda: reply.headers["x-request-id"] in managed.output())
     (line,) = (json.loads(line) for line in managed.output().splitlines() if reply.headers["x-request-id"] in line)
     assert (line["status"], line["model"], line["path"]) == (400, "digits:1", "/predictions/digits")
-    assert "private" not in managed.output() and "sesame" not in managed.output()
+    assert "private" not in managed.output() and "=1234567" not in managed.output() and "sesame" not in managed.output()
 
 
 def test_a_read_only_store_serves_and_refuses_set_default(own_store):

@@ -4,14 +4,15 @@ import asyncio
 import itertools
 import uuid
 from collections.abc import Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from time import perf_counter
 from typing import Any, Protocol
 from urllib.parse import parse_qs, unquote
 
-from convserve.auth import check_bearer
-from convserve.errors import ConvserveError, LimitError, MethodNotAllowedError, RouteNotFoundError, shorten
+from convserve.errors import ConvserveError, InputError, LimitError, MethodNotAllowedError, RouteNotFoundError, shorten
+from convserve.server.http.access import PREFLIGHT, Access
+from convserve.server.http.compression import inflate
 from convserve.server.http.replies import Reply, error_reply
 from convserve.server.http.routes import Route
 from convserve.server.settings import Settings
@@ -19,6 +20,8 @@ from convserve.server.telemetry import metrics
 
 SMALL_BODY = 64 * 1024
 REQUEST_ID = f"{str(uuid.uuid4())[:24]}%012x".encode()  # shaped like TorchServe's UUIDs, at the price of a counter
+NO_ROUTE = Route("", "", lambda state, request: None)
+PREFLIGHT_ROUTE = Route("OPTIONS", "", lambda state, request: Reply(200, b"", PREFLIGHT), is_open=True)
 _request_numbers = itertools.count()
 
 
@@ -29,7 +32,8 @@ class Call:
     method: str
     path: str
     options: dict[str, list[str]]
-    route: Route | None = None
+    route: Route
+    refusal: ConvserveError | None = None
     name: str = ""
     version: str | None = None
 
@@ -58,57 +62,77 @@ class Request:
 
 
 class App:
-    """The routes of one port. Any of `keys` opens it, and none is needed if the first is empty."""
+    """The routes of one port. `hint` follows the message of a 404."""
 
-    def __init__(self, routes: list[Route], state: object, settings: Settings, keys: list[bytes], hint: str) -> None:
-        self._routes, self._state, self.settings, self._keys, self._hint = routes, state, settings, keys, hint
+    def __init__(self, routes: list[Route], state: object, settings: Settings, access: Access, hint: str) -> None:
+        self._routes, self._state, self.settings, self.access, self._hint = routes, state, settings, access, hint
         self._tasks: set[asyncio.Task[None]] = set()
         self.resolve = lru_cache(maxsize=256)(self._resolve)
 
-    def _resolve(self, method: bytes, target: bytes) -> Call:
+    def _resolve(self, method: bytes, target: bytes, is_preflight: bool = False) -> Call:
         url, _, query = target.partition(b"?")
         parts = url.split(b"/")
         if parts[0].endswith(b":"):  # a whole URL, as sent to a proxy
             parts = parts[3:]
         path = "/" + "/".join(unquote(part).replace("/", "%2F") for part in parts if part)
-        call = Call(method.decode(), path, parse_qs(query.decode(errors="replace")))
-        for route in self._routes:
-            if call.method in route.allowed and (found := route.pattern.fullmatch(path)):
-                return Call(call.method, path, call.options, route, **found.groupdict())
-        return call
+        call = Call(method.decode(), path, parse_qs(query.decode(errors="replace"), keep_blank_values=True), NO_ROUTE)
+        if is_preflight and self.access.origins:
+            return replace(call, route=PREFLIGHT_ROUTE)
+        matches = [(route, found) for route in self._routes if (found := route.pattern.fullmatch(path))]
+        for route, found in matches:
+            if call.method in route.allowed:
+                return Call(call.method, path, call.options, route, _unknown_option(call, route), **found.groupdict())
+        if matches:
+            allowed = ", ".join(method for route, _ in matches for method in route.methods.split())
+            return replace(call, refusal=MethodNotAllowedError(allowed))
+        return replace(call, refusal=RouteNotFoundError(f"There is nothing at {shorten(path)}. {self._hint}"))
 
     def admit(self, call: Call, headers: dict[bytes, bytes], body_bytes: int) -> None:
         """These checks need no body, so a transport can refuse an upload before reading it."""
-        if self._keys[0] and not (call.route and call.route.is_open):
-            check_bearer(headers.get(b"authorization", b""), *self._keys)
-        if call.route and call.route.takes:
-            self.settings.limits.check("max_body_bytes", body_bytes, "bytes")
-        elif body_bytes > SMALL_BODY:
-            raise LimitError(f"This route takes up to {SMALL_BODY:,} bytes.") if call.route else self._no_route(call)
+        self.access.check(headers, needs_key=not call.route.is_open)
+        if body_bytes > self._most_bytes(call):
+            if call.route.takes:
+                self.settings.limits.check("max_body_bytes", body_bytes, "bytes")
+            raise call.refusal or LimitError(f"This route takes up to {SMALL_BODY:,} bytes.")
 
     def handle(self, request: Request) -> None:
         """Answer a request that was admitted."""
         try:
-            if not request.call.route:
-                raise self._no_route(request.call)
-            result = request.call.route.handler(self._state, request)
+            result = request.call.refusal or request.call.route.handler(self._state, request)
         except Exception as error:
             result = error
         if isinstance(result, (Reply, Exception)):
             request.respond(result)
         elif result:
-            task = asyncio.create_task(self._respond_later(request, result))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._in_background(request, result)
 
-    async def _respond_later(self, request: Request, answering: Coroutine[Any, Any, Reply | None]) -> None:
-        try:
-            if reply := await answering:
-                request.respond(reply)
-        except Exception as error:
-            request.respond(error)
+    def handle_compressed(self, request: Request) -> None:
+        async def inflate_and_handle() -> None:
+            request.body = await asyncio.to_thread(inflate, request.body, self._most_bytes(request.call) + 1)
+            self.admit(request.call, request.headers, len(request.body))
+            self.handle(request)
 
-    def _no_route(self, call: Call) -> ConvserveError:
-        if methods := " ".join(route.methods for route in self._routes if route.pattern.fullmatch(call.path)):
-            return MethodNotAllowedError(methods.replace(" ", ", "))
-        return RouteNotFoundError(f"There is nothing at {shorten(call.path)}. {self._hint}")
+        self._in_background(request, inflate_and_handle())
+
+    def _most_bytes(self, call: Call) -> int:
+        return self.settings.limits.max_body_bytes if call.route.takes else SMALL_BODY
+
+    def _in_background(self, request: Request, answering: Coroutine[Any, Any, Reply | None]) -> None:
+        async def respond() -> None:
+            try:
+                if reply := await answering:
+                    request.respond(reply)
+            except Exception as error:
+                request.respond(error)
+
+        task = asyncio.create_task(respond())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def _unknown_option(call: Call, route: Route) -> InputError | None:
+    unknown = [name for name in call.options if name not in route.options.split()]
+    if route.is_open or not unknown:
+        return None
+    known = route.options.replace(" ", ", ") or "none"
+    return InputError(f"There is no option {shorten(unknown[0])}. This route takes {known}.")

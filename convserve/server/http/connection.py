@@ -3,7 +3,7 @@
 import asyncio
 import io
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from http import HTTPStatus
 from time import perf_counter
@@ -12,20 +12,23 @@ from typing import cast
 import httptools
 
 from convserve.errors import ConvserveError, InputError, LimitError, UnavailableError
-from convserve.limits import MIB
 from convserve.server.http.app import SMALL_BODY, App, Call, Request
+from convserve.server.http.clients import Clients
+from convserve.server.http.compression import is_compressed
 from convserve.server.http.replies import Reply
 
 MAX_HEAD_BYTES = 64 * 1024
 HEAD_TOO_LARGE = f"The URL and headers take more than {MAX_HEAD_BYTES:,} bytes."
 LINGER_SECONDS = 5
 DRAINING_IDLE_SECONDS = 0.5  # A busy keep-alive client is told to close by its next reply instead.
-SLOWEST_UPLOAD = 50_000  # bytes a second
+SLOWEST_TRANSFER = 50_000  # bytes a second
+STALLED_UPLOAD_SECONDS = 10
+PROBE_AFTER_SECONDS = 1
+EVERY_REPLY_BEGINS = b"HTTP/1.1 "
 IDLE_TIMEOUTS = 2.5  # longer than a load balancer's usual 60 s, so that it is the one to close
-RECEIVING_BYTES = 256 * MIB
 REMEMBERED_HEADS, REMEMBERED_HEAD_BYTES = 2048, 1024
 STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
-REPLY = b"%scontent-type: %s\r\nx-request-id: %s\r\n%s%scontent-length: %d\r\n\r\n%s"
+REPLY = b"%s%scontent-type: %s\r\nx-request-id: %s\r\n%s%s%scontent-length: %d\r\n\r\n%s"
 
 # A client's further bytes are parsed, or dropped because it was refused, or will never come.
 Input = Enum("Input", "OPEN REFUSED ENDED")
@@ -35,17 +38,10 @@ Input = Enum("Input", "OPEN REFUSED ENDED")
 class Head:
     call: Call
     headers: dict[bytes, bytes]
-    body_bytes: int  # as declared
-    keeps_alive: bool
-
-
-@dataclass
-class Clients:
-    heads: dict[bytes, Head] = field(default_factory=dict)
-    """Recent heads that were admitted. Clients repeat theirs, and the same bytes parse the same way."""
-    open: set["Connection"] = field(default_factory=set)
-    receiving_bytes: int = 0  # of bodies that are still arriving
-    is_draining: bool = False
+    reply_headers: bytes  # whole lines that any reply to it has
+    body_bytes: int = 0  # as declared
+    keep_alive: bytes | None = None  # the line that says so, if one is needed; None closes the connection
+    is_compressed: bool = False
 
 
 class Incoming:
@@ -56,6 +52,7 @@ class Incoming:
         self.headers: dict[bytes, bytes] = {}
         self.head: Head | None = None
         self.bytes_without_body = 0
+        self.last_heard = perf_counter()
 
 
 class Connection(asyncio.Protocol):
@@ -69,13 +66,14 @@ class Connection(asyncio.Protocol):
         self._backlog: deque[tuple[Head, bytes | ConvserveError]] = deque()
         self._answering: Head | None = None
         self._can_write = True
-        self._since = perf_counter()
+        self.since = perf_counter()  # when it began to wait for the client
+        self._reply_bytes = self._last_unsent = self._written_early = 0
 
     # What asyncio calls
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._clients.open.add(self)
+        self._clients.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._clients.open.discard(self)
@@ -97,10 +95,13 @@ class Connection(asyncio.Protocol):
         if self._backlog:
             self._remember(raw_head, body)
             self._advance()
+        if self._incoming:
+            self._incoming.last_heard = perf_counter()
+            self._clients.make_room_for_uploads()
 
     def eof_received(self) -> bool:
         """A client may stop sending and still wait for its reply."""
-        self._input = Input.ENDED
+        self._input, self.since = Input.ENDED, perf_counter()
         return bool(self._answering or self._backlog) and self._transport.can_write_eof()
 
     def pause_writing(self) -> None:
@@ -113,7 +114,8 @@ class Connection(asyncio.Protocol):
     # What httptools calls
 
     def on_message_begin(self) -> None:
-        self._incoming, self._since = Incoming(), perf_counter()
+        self._incoming = Incoming()
+        self.since = self._incoming.last_heard
 
     def on_url(self, url: bytes) -> None:
         assert self._incoming
@@ -122,18 +124,26 @@ class Connection(asyncio.Protocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         assert self._incoming
         if not self._incoming.head:  # Trailers are no headers.
-            self._incoming.headers[name.lower()] = value
+            headers, name = self._incoming.headers, name.lower()
+            headers[name] = headers[name] + b", " + value if name in headers else value
 
     def on_headers_complete(self) -> None:
         assert self._incoming
-        parser, target, headers = self._parser, self._incoming.target, self._incoming.headers
+        app, parser, target, headers = self._app, self._parser, self._incoming.target, self._incoming.headers
         if len(target) + sum(map(len, headers.values())) > MAX_HEAD_BYTES:
             raise LimitError(HEAD_TOO_LARGE)
-        call, body_bytes = self._app.resolve(parser.get_method(), target), int(headers.get(b"content-length", 0))
-        self._app.admit(call, headers, body_bytes)
-        keeps_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
-        self._incoming.head = Head(call, headers, body_bytes, keeps_alive)
-        if b"expect" in headers and not (self._answering or self._backlog):
+        method, is_modern = parser.get_method(), parser.get_http_version() == "1.1"
+        if is_modern and b"," in headers.get(b"host", b","):
+            raise InputError("An HTTP/1.1 request needs exactly one Host header.")
+        call = app.resolve(method, target, method == b"OPTIONS" and b"access-control-request-method" in headers)
+        head = Head(call, headers, app.access.cors_headers(headers), int(headers.get(b"content-length", 0)))
+        app.admit(call, headers, head.body_bytes)
+        if parser.should_keep_alive():
+            head.keep_alive = b"" if is_modern else b"connection: keep-alive\r\n"
+        if b"content-encoding" in headers or b"transfer-encoding" in headers:
+            head.is_compressed = is_compressed(headers)
+        self._incoming.head = head
+        if b"expect" in headers and is_modern and not (self._answering or self._backlog):
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, piece: bytes) -> None:
@@ -143,8 +153,6 @@ class Connection(asyncio.Protocol):
         incoming.bytes_without_body, size = 0, incoming.body.tell()
         if size > incoming.head.body_bytes:  # A chunked body declares no length.
             self._app.admit(incoming.head.call, incoming.headers, size)
-        if size > SMALL_BODY and self._clients.receiving_bytes - size > RECEIVING_BYTES:
-            raise UnavailableError("The server is receiving too many large bodies. Retry in a moment.")
 
     def on_message_complete(self) -> None:
         assert self._incoming and self._incoming.head
@@ -152,35 +160,81 @@ class Connection(asyncio.Protocol):
             self._backlog.append((self._incoming.head, self._incoming.body.getvalue()))
             self._drop_incoming()
 
-    # What the listener calls
+    # What `Clients` calls
+
+    def held_bytes(self) -> int:
+        """Count what is in memory on this client's account, apart from the request that is being answered."""
+        waiting = sum(len(body) for _, body in self._backlog if isinstance(body, bytes))
+        return waiting + self._unsent() + (self._incoming.body.tell() if self._incoming else 0)
+
+    def is_waiting_for_client(self) -> bool:
+        return not self._answering and not self._transport.is_closing()
+
+    def evict(self) -> None:
+        if self._incoming and not (self._answering or self._backlog or self._transport.get_write_buffer_size()):
+            self._refuse(UnavailableError("The server is receiving too many large bodies. Retry in a moment."))
+            self._advance()
+        else:
+            self._transport.abort()
 
     def expire(self, now: float) -> None:
-        allowed = IDLE_TIMEOUTS * self._app.settings.timeout
-        if self._input is Input.REFUSED:
-            allowed = LINGER_SECONDS
-        elif self._incoming:
-            allowed = self._app.settings.timeout + self._incoming.body.tell() / SLOWEST_UPLOAD
-        elif self._clients.is_draining and not self._transport.get_write_buffer_size():
-            allowed = DRAINING_IDLE_SECONDS
-        if not self._answering and now - self._since > allowed:
+        if self._answering:
+            if self._input is Input.ENDED and now - self.since > PROBE_AFTER_SECONDS:
+                self._probe()
+            return
+        if (unsent := self._unsent()) != self._last_unsent:  # The client is reading.
+            self._last_unsent, self.since = unsent, now
+        if now > self._deadline():
             self._transport.abort()
+
+    def _deadline(self) -> float:
+        timeout, incoming = self._app.settings.timeout, self._incoming
+        sending_seconds = self._reply_bytes / SLOWEST_TRANSFER if self._last_unsent else 0
+        if self._input is Input.REFUSED:
+            return self.since + LINGER_SECONDS + sending_seconds
+        if incoming:
+            deadline = self.since + timeout + incoming.body.tell() / SLOWEST_TRANSFER + sending_seconds
+            is_large = incoming.body.tell() > SMALL_BODY
+            return min(deadline, incoming.last_heard + min(timeout, STALLED_UPLOAD_SECONDS)) if is_large else deadline
+        idle_seconds = DRAINING_IDLE_SECONDS if self._clients.is_draining else IDLE_TIMEOUTS * timeout
+        return self.since + idle_seconds + sending_seconds
+
+    def _unsent(self) -> int:
+        """TLS hides how much of a reply has left, so there the whole of the last one counts."""
+        is_plain = self._transport.can_write_eof()
+        return self._transport.get_write_buffer_size() if is_plain else self._reply_bytes
+
+    def _probe(self) -> None:
+        """Only a write tells a client that has closed from one that has stopped sending, so begin the reply early."""
+        if self._written_early < len(EVERY_REPLY_BEGINS) and not self._transport.is_closing():
+            self._transport.write(EVERY_REPLY_BEGINS[self._written_early :][:1])
+            self._written_early += 1
 
     # What a request calls
 
     def is_gone(self) -> bool:
-        """A client that has closed looks like one that has only stopped sending. Neither gets costly work."""
-        return self._input is Input.ENDED
+        return self._transport.is_closing()
 
     def send(self, reply: Reply, request_id: bytes) -> None:
         head, self._answering, transport = self._answering, None, self._transport
         if transport.is_closing() or not head:
             return
-        self._since = perf_counter()
         expects_more = self._backlog or (self._input is Input.OPEN and not self._clients.is_draining)
-        closing = b"" if head.keeps_alive and expects_more else b"connection: close\r\n"
-        status, body = STATUS_LINES[reply.status], b"" if head.call.method == "HEAD" else reply.body
-        transport.write(REPLY % (status, reply.content_type, request_id, reply.headers, closing, len(reply.body), body))
-        if closing:
+        keep_alive = head.keep_alive if expects_more else None
+        message = REPLY % (
+            STATUS_LINES[reply.status][self._written_early :],
+            self._clients.date_line,
+            reply.content_type,
+            request_id,
+            reply.headers,
+            head.reply_headers,
+            b"connection: close\r\n" if keep_alive is None else keep_alive,
+            len(reply.body),
+            b"" if head.call.method == "HEAD" else reply.body,
+        )
+        transport.write(message)
+        self.since, self._reply_bytes, self._written_early = perf_counter(), len(message), 0
+        if keep_alive is None:
             self._backlog.clear()
             if self._input is not Input.REFUSED:
                 transport.close()
@@ -214,7 +268,7 @@ class Connection(asyncio.Protocol):
     def _remember(self, raw_head: bytes, body: bytes) -> None:
         """A head is remembered only if the parser found one ordinary request, with just this body."""
         (head, parsed_body), heads = self._backlog[0], self._clients.heads
-        is_ordinary = head.keeps_alive and b"expect" not in head.headers and parsed_body == body
+        is_ordinary = not head.is_compressed and b"expect" not in head.headers and parsed_body == body
         if is_ordinary and len(raw_head) < REMEMBERED_HEAD_BYTES and 0 < head.body_bytes <= SMALL_BODY:
             if len(heads) >= REMEMBERED_HEADS:
                 heads.clear()
@@ -236,7 +290,8 @@ class Connection(asyncio.Protocol):
     def _refuse(self, error: ConvserveError) -> None:
         target = self._incoming.target[:REMEMBERED_HEAD_BYTES] if self._incoming else b""
         call = self._app.resolve(self._parser.get_method() if target else b"", target)
-        self._backlog.append((Head(call, {}, 0, keeps_alive=False), error))
+        cors_headers = self._app.access.cors_headers(self._incoming.headers if self._incoming else {})
+        self._backlog.append((Head(call, {}, cors_headers), error))
         self._input = Input.REFUSED
         self._drop_incoming()
 
@@ -251,10 +306,13 @@ class Connection(asyncio.Protocol):
             head, body = self._backlog.popleft()
             self._answering = head
             if isinstance(body, bytes):
-                self._app.handle(Request(head.call, head.headers, body, self, perf_counter()))
+                handle = self._app.handle_compressed if head.is_compressed else self._app.handle
+                handle(Request(head.call, head.headers, body, self, perf_counter()))
             else:
                 Request(head.call, head.headers, b"", self, perf_counter()).respond(body)
         if self._backlog:
             self._transport.pause_reading()
         elif self._input is not Input.ENDED:
+            if self._incoming:  # The silence while nothing was read is not the client's.
+                self._incoming.last_heard = perf_counter()
             self._transport.resume_reading()

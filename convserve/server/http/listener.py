@@ -1,11 +1,12 @@
-"""A listening socket and its clients: their deadlines, and draining them."""
+"""A listening socket and its clients, from the first that it accepts to the last that it drains."""
 
 import asyncio
 import socket
 from time import perf_counter
 
 from convserve.server.http.app import App
-from convserve.server.http.connection import Clients, Connection
+from convserve.server.http.clients import Clients
+from convserve.server.http.connection import Connection
 
 DRAIN_SECONDS = 25
 
@@ -23,7 +24,7 @@ class Listener:
             ssl=tls,
             ssl_handshake_timeout=timeout if tls else None,
         )
-        self._sweeper = asyncio.create_task(self._expire_clients())
+        self._sweeper = asyncio.create_task(self._sweep())
 
     async def drain(self) -> None:
         """Stop accepting, and return once every request that was accepted has its reply."""
@@ -34,8 +35,7 @@ class Listener:
         while self._clients.open and perf_counter() < deadline:
             await asyncio.sleep(0.02)
 
-    async def _expire_clients(self) -> None:
+    async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(0.25)
-            for connection in list(self._clients.open):
-                connection.expire(perf_counter())
+            self._clients.sweep()

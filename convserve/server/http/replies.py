@@ -36,5 +36,7 @@ def error_reply(error: Exception, path: str) -> Reply:
     if isinstance(error, MethodNotAllowedError):
         headers = f"allow: {error.allowed}\r\n".encode()
     body = json_line({"error": str(error)}) if path.split("/")[1] in KSERVE_ROOTS else error.json()
-    error.__traceback__ = None  # Its frames would hold the request's body until the next collection.
+    error.__traceback__ = error.__context__ = (
+        None  # Their frames would hold the request's body until the next collection.
+    )
     return Reply(error.status, body, headers, error_type=error.type)

@@ -19,7 +19,8 @@ class Route:
     summary: str = ""  # a route that has one appears in the OpenAPI document
     takes: str = ""  # the schema of the body, by its name in that document
     gives: str = "Object"
-    is_open: bool = False  # it needs no key, and is logged only if it fails
+    options: str = ""  # the names that a query string may hold, separated by spaces
+    is_open: bool = False  # It needs no key, passes over any query string, and is logged only if it fails.
 
     def __post_init__(self) -> None:
         expression = self.path.replace(".", r"\.").replace("[", "(?:").replace("]", ")?")

@@ -25,7 +25,7 @@ def live(service: Service, request: Request) -> Reply:
 
 
 def ready(service: Service, request: Request) -> Reply:
-    is_ready = bool(service.catalog.defaults) and not service.is_draining
+    is_ready = service.catalog.is_ready() and not service.is_draining
     return json_reply({"ready": is_ready}, 200 if is_ready else 503)
 
 
@@ -50,7 +50,7 @@ async def model_metadata(service: Service, request: Request) -> Reply:
     shapes = {"probabilities": [-1, len(model.predictor.labels)], "label": [-1]}
     described = {
         "name": model.bundle.name,
-        "versions": service.catalog.registry.versions(model.bundle.name),
+        "versions": service.catalog.versions[model.bundle.name],
         "platform": "onnx_onnxv1" if model.predictor.engine.description.startswith("ONNX") else "pytorch_torchscript",
         "inputs": [{"name": "input", "datatype": "FP32", "shape": [-1, *_sample_shape(model)]}],
         "outputs": [{"name": name, "datatype": kind, "shape": shapes[name]} for name, kind in OUTPUTS.items()],
@@ -82,7 +82,15 @@ def _sample_shape(model: BundleModel) -> list[int]:
 
 V1, V2 = "/v1/models/{name}", "/v2/models/{name}[/versions/{version}]"
 ROUTES = [
-    Route("POST PUT", f"{V1}:predict", V1Prediction.submit, "Predict, as in KServe V1", "Instances", "Predictions"),
+    Route(
+        "POST PUT",
+        f"{V1}:predict",
+        V1Prediction.submit,
+        "Predict, as in KServe V1",
+        "Instances",
+        "Predictions",
+        "top_k",
+    ),
     Route("POST PUT", f"{V1}:explain", V1Explanation.submit, "Explain, as in KServe V1", "Instances", "Explanations"),
     Route("POST PUT", f"{V2}/infer", Inference.submit, "Predict, by the Open Inference Protocol", "Inputs", "Outputs"),
     Route("GET", V2, model_metadata, "Shapes, labels and versions"),
@@ -90,7 +98,7 @@ ROUTES = [
     Route("GET", f"{V2}/ready", model_ready),
     Route("GET", V1, model_ready),
     Route("GET", "/v2/health/live", live, "Liveness", is_open=True),
-    Route("GET", "/v2/health/ready", ready, "Readiness: 200 while a model is being served, else 503", is_open=True),
+    Route("GET", "/v2/health/ready", ready, "Readiness: 200 while every model is being served, else 503", is_open=True),
     Route("GET", "/v1/models", model_names, "The names of the models"),
     Route("GET", "/v2/models", model_names),
     Route("GET", "/v2", server_metadata),

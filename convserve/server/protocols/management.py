@@ -8,8 +8,9 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from convserve.auth import MANAGEMENT_KEY, check_bearer, key_from
+from convserve.auth import MANAGEMENT_KEY, check_bearer, is_loopback, key_from
 from convserve.errors import (
     BundleError,
     ConflictError,
@@ -19,17 +20,21 @@ from convserve.errors import (
     InvalidModelError,
     MethodNotAllowedError,
     ModelNotFoundError,
+    StoreWriteError,
+    UnauthorizedError,
     shorten,
 )
 from convserve.limits import MAX_BATCH
 from convserve.reading.json_text import parse_json
+from convserve.server.http.access import Access
 from convserve.server.http.app import Request
 from convserve.server.http.replies import Reply, json_reply
 from convserve.server.http.routes import Route
+from convserve.server.registry import Registry
 from convserve.server.settings import Settings
+from convserve.server.store_reads import StoreReads
 from convserve.server.telemetry import prometheus
 from convserve.server.telemetry.metrics import Observer
-from convserve.server.workers.orders import Order
 from convserve.server.workers.pool import Pool
 from convserve.store.manifest import Bundle
 
@@ -44,17 +49,25 @@ class Manager:
         self.settings, self._pool = settings, pool
         self.observer = Observer(settings.access_log)
         self.changing = asyncio.Lock()
+        # A model's labels are private, so other machines need the key to see them, as on the other ports.
+        self._access_to_labels = Access() if is_loopback(settings.host) else Access.to_management(settings)
+        self._reads = StoreReads()
         self._scales: dict[str, tuple[int, int]] = {}
 
     async def metrics(self, request: Request) -> Reply:
         statuses = await self._pool.statuses()
         self._pool.counts.update(self.observer.take_counts())
-        text = prometheus.render(self._pool.counts, statuses, request.call.options.get("name[]", []))
+        families = set(request.call.options.get("name[]", prometheus.FAMILIES))
+        try:
+            self._access_to_labels.check(request.headers, needs_key=True)
+        except UnauthorizedError:
+            families.discard(prometheus.PREDICTIONS)
+        text = prometheus.render(self._pool.counts, statuses, families)
         return Reply(200, text, b"", b"text/plain; version=0.0.4; charset=utf-8")
 
-    def list_models(self, request: Request) -> Reply:
+    async def list_models(self, request: Request) -> Reply:
         given = _parameters(request)
-        names = self._pool.registry.names()
+        names = await self._reads.run("", self._pool.registry.names)
         limit, offset = _integer(given, "limit", PAGE), max(0, _integer(given, "next_page_token", 0))
         end = offset + (limit if 0 < limit <= PAGE else PAGE)
         token = {"nextPageToken": str(end)} if end <= len(names) else {}
@@ -64,15 +77,11 @@ class Manager:
         name, version = request.call.name, request.call.version
         registry, statuses = self._pool.registry, await self._pool.statuses()
         serving = next((status.served[name] for status in statuses if name in status.served), None)
-        wanted = list[str | None](registry.versions(name)) if version == "all" else []
-        described = []
-        for each in wanted or [version or serving]:
-            try:
-                described.append(self._description(registry.open(name, each), serving))
-            except BundleError:
-                if version != "all":
-                    raise
-        return json_reply(described)
+        if version == "all":
+            bundles = await self._reads.run(name, partial(_readable_versions, registry, name))
+        else:
+            bundles = [await self._open(name, version or serving)]
+        return json_reply([self._description(bundle, serving) for bundle in bundles])
 
     def _description(self, bundle: Bundle, serving: str | None) -> dict[str, object]:
         pool, manifest = self._pool, bundle.manifest
@@ -106,7 +115,7 @@ class Manager:
             "loadedAtStartup": True,
             "workers": workers,
             "jobQueueStatus": {
-                "remainingCapacity": self.settings.max_queue * len(statuses) - queued,
+                "remainingCapacity": max(0, self.settings.max_queue * len(statuses) - queued),
                 "pendingRequests": queued,
             },
             "isDefault": bundle.version == serving,
@@ -126,16 +135,16 @@ class Manager:
         if not (reference := STORE_URL.fullmatch(given["url"])):
             raise ModelNotFoundError(f"{shorten(given['url'])} is not NAME or NAME:VERSION. Only the store is read.")
         registry = self._pool.registry
-        bundle = registry.store.open(reference[1], reference[2])
+        bundle = await self._reads.run(reference[1], partial(registry.store.open, reference[1], reference[2]))
         if given.get("model_name", bundle.name) != bundle.name:
             raise InputError(f"A model keeps its name in the store, {bundle.name}. Leave model_name out.")
         if (bundle.name, bundle.version) not in registry.unregistered:
             raise ConflictError(f"Model version {bundle.version} is already registered for model {bundle.name}")
-        await self._set_unregistered(registry.unregistered - {(bundle.name, bundle.version)})
+        await self._set_unregistered(bundle.name, registry.unregistered - {(bundle.name, bundle.version)})
         try:
             await self._load_everywhere(bundle)
         except ConvserveError:
-            await self._set_unregistered(registry.unregistered)
+            await self._set_unregistered(bundle.name, registry.unregistered)
             raise
         workers = _integer(given, "initial_workers", 0)
         if workers > 0 and given.get("synchronous", "true").lower() != "true":
@@ -144,35 +153,30 @@ class Manager:
         return _status(f'Model "{bundle.name}" Version: {bundle.version} registered with {count} initial workers')
 
     async def unregister(self, request: Request) -> Reply:
-        registry, name, version = self._pool.registry, request.call.name, request.call.version
-        versions = registry.versions(name)
-        default = registry.store.default(name).version if versions else None
-        if (version := version or default) not in versions or version is None:
-            registry.open(name, version)  # raises the right kind of 404; a damaged version can still be removed
-        if version in (default, dict(registry.last_served).get(name)) and len(versions) > 1:
-            raise ForbiddenError(f"Cannot remove default version for model {name}")
-        await self._set_unregistered(registry.unregistered | {(name, str(version))})
-        if len(versions) == 1:
+        registry, name = self._pool.registry, request.call.name
+        version, is_last = await self._reads.run(name, partial(_removable, registry, name, request.call.version))
+        await self._set_unregistered(name, registry.unregistered | {(name, version)})
+        if is_last:
             self._scales.pop(name, None)
             await self._resize()
         return _status(f'Model "{name}" unregistered')
 
     async def set_default(self, request: Request) -> Reply:
-        bundle = self._pool.registry.open(request.call.name, request.call.version)
+        bundle = await self._open(request.call.name, request.call.version)
         await self._load_everywhere(bundle)
         try:
-            await asyncio.to_thread(self._pool.registry.store.promote, bundle)
-        except OSError as error:
-            if error.errno not in (errno.EROFS, errno.EACCES, errno.EPERM):
-                raise
-            raise ForbiddenError("The store is read-only, so its default cannot change from here.") from None
-        await self._pool.tell(Order(self._pool.registry))
+            await self._reads.run(bundle.name, partial(self._pool.registry.store.promote, bundle))
+        except StoreWriteError as error:
+            if getattr(error.__context__, "errno", None) in (errno.EROFS, errno.EACCES, errno.EPERM):
+                raise ForbiddenError("The store is read-only, so its default cannot change from here.") from None
+            raise
+        await self._pool.tell(bundle.name)
         return _status(f'Default version successfully updated for model "{bundle.name}" to "{bundle.version}"')
 
     async def scale(self, request: Request) -> Reply | None:
         given = _parameters(request)
         name, version = request.call.name, request.call.version or given.get("model_version")
-        self._pool.registry.open(name, version)
+        await self._open(name, version)
         least = _integer(given, "min_worker", 1)
         most = _integer(given, "max_worker", least)
         if most < least:
@@ -192,14 +196,37 @@ class Manager:
         """Every worker serves every model, so the pool follows the model that asks for most."""
         await self._pool.resize(max([self._pool.usual_size, *(least for least, _ in self._scales.values())]))
 
-    async def _set_unregistered(self, versions: frozenset[tuple[str, str]]) -> None:
+    async def _open(self, name: str, version: str | None) -> Bundle:
+        return await self._reads.run(name, partial(self._pool.registry.open, name, version))
+
+    async def _set_unregistered(self, name: str, versions: frozenset[tuple[str, str]]) -> None:
         self._pool.registry = replace(self._pool.registry, unregistered=versions)
-        await self._pool.tell(Order(self._pool.registry))
+        await self._pool.tell(name)
 
     async def _load_everywhere(self, bundle: Bundle) -> None:
-        for status in await self._pool.tell(Order(load=(bundle.name, bundle.version))):
+        for status in await self._pool.tell(bundle.name, bundle.version):
             if status.failure:
                 raise InvalidModelError(status.failure)
+
+
+def _readable_versions(registry: Registry, name: str) -> list[Bundle]:
+    bundles = []
+    for version in registry.versions(name) or [""]:  # With no version, opening says that there is no such model.
+        with suppress(BundleError):
+            bundles.append(registry.open(name, version))
+    return bundles
+
+
+def _removable(registry: Registry, name: str, version: str | None) -> tuple[str, bool]:
+    """Return the version that is meant, and whether it is the model's last."""
+    versions = registry.versions(name)
+    default = registry.store.default(name).version if versions else None
+    version = version or default
+    if version is None or version not in versions:
+        version = registry.open(name, version).version  # This raises the right kind of 404.
+    if version in (default, dict(registry.last_served).get(name)) and len(versions) > 1:
+        raise ForbiddenError(f"Cannot remove default version for model {name}")
+    return version, len(versions) == 1
 
 
 def _changing(handler: Callable[[Manager, Request], Awaitable[Reply | None]]) -> Callable[[Manager, Request], object]:
@@ -216,12 +243,18 @@ def _changing(handler: Callable[[Manager, Request], Awaitable[Reply | None]]) ->
     return guarded
 
 
+# These are all of TorchServe's parameters. Those that mean nothing here are passed over.
+REGISTER_OPTIONS = (
+    "url model_name initial_workers synchronous "
+    "handler runtime batch_size max_batch_delay response_timeout startup_timeout s3_sse_kms"
+)
+SCALE_OPTIONS = "min_worker max_worker model_version synchronous number_gpu timeout"
 ROUTES = [
-    Route("GET", "/models", Manager.list_models),
-    Route("POST", "/models", _changing(Manager.register)),
-    Route("GET", "/models/{name}[/{version}]", Manager.describe),
-    Route("PUT", "/models/{name}[/{version}]", _changing(Manager.scale)),
-    Route("DELETE", "/models/{name}[/{version}]", _changing(Manager.unregister)),
+    Route("GET", "/models", Manager.list_models, options="limit next_page_token"),
+    Route("POST", "/models", _changing(Manager.register), options=REGISTER_OPTIONS),
+    Route("GET", "/models/{name}[/{version}]", Manager.describe, options="customized"),
+    Route("PUT", "/models/{name}[/{version}]", _changing(Manager.scale), options=SCALE_OPTIONS),
+    Route("DELETE", "/models/{name}[/{version}]", _changing(Manager.unregister), options="synchronous timeout"),
     Route("PUT", "/models/{name}/{version}/set-default", _changing(Manager.set_default)),
 ]
 METRICS_ROUTES = [Route("GET", "/metrics", Manager.metrics, is_open=True)]

@@ -35,7 +35,7 @@ SCHEMAS = {
     "Data": _object(data={}),
     "Instances": _object(instances=_list({})),
     "Inputs": _object(inputs=_list(TENSOR)),
-    "Ranking": {"type": "object", "additionalProperties": {"type": "number"}, "maxProperties": 5},
+    "Ranking": {"type": "object", "additionalProperties": {"type": "number"}},
     "Answer": {"anyOf": [_named("Ranking"), _named("KServeError"), _list(_named("Answer"))]},
     "Explanation": _object(label=STRING, probabilities=_named("Ranking"), input=_list({}), importance=_list({})),
     "Explained": {"anyOf": [_named("Explanation"), _named("KServeError"), _list(_named("Explained"))]},
@@ -45,11 +45,12 @@ SCHEMAS = {
     "Error": _object(code=INTEGER, type=STRING, message=STRING),
     "KServeError": _object(error=STRING),
 }
+OPTIONS = {"top_k": {"description": "How many labels to rank.", "schema": INTEGER | {"minimum": 1, "default": 5}}}
 ERRORS = {
     "400": "The input does not fit the model.",
     "401": "The API key is missing or wrong.",
     "404": "There is no such model.",
-    "413": "The input is over a limit.",
+    "413": "The input or its reply is over a limit.",
     "503": "The server is overloaded or not ready.",
 }
 
@@ -82,6 +83,8 @@ def _operation(route: Route, bundle: Bundle | None, example: object) -> Json:
             content["application/octet-stream"] = {"schema": STRING | {"format": "binary"}}
         operation["description"] = f"Takes {bundle.manifest.input.describe()}."
         operation["requestBody"] = {"required": True, "content": content}
+    if route.options:
+        operation["parameters"] = [{"name": name, "in": "query", **OPTIONS[name]} for name in route.options.split()]
     return operation
 
 

@@ -1,5 +1,6 @@
 """What a browser gets: the playground, what it shows of a model, and the API's docs."""
 
+from functools import partial
 from importlib import resources
 
 import orjson
@@ -34,16 +35,19 @@ def api_description(service: Service, request: Request) -> Reply:
 async def model_card(service: Service, request: Request) -> Reply:
     model = await service.catalog.find(request.call.name, request.call.version)
     bundle, manifest = model.bundle, model.bundle.manifest
+    examples = b"[]"
+    if EXAMPLES in manifest.files:
+        examples = await service.catalog.reads.run(f"{bundle}/{EXAMPLES}", partial(bundle.read, EXAMPLES))
     card = {
         "version": bundle.version,
-        "versions": service.catalog.registry.versions(bundle.name),
+        "versions": service.catalog.versions[bundle.name],
         "takes": manifest.input.describe(),
         "input": manifest.input.model_dump(),
         "labels": manifest.labels,
         "accuracy": manifest.metrics.get("validation_accuracy"),
         "agreement": manifest.metrics.get("quantized_agreement"),
         "measured_on": manifest.training.get("validation_samples"),
-        "examples": orjson.loads(bundle.read(EXAMPLES)) if EXAMPLES in manifest.files else [],
+        "examples": orjson.loads(examples),
     }
     return json_reply(card, 200, model.headers)
 

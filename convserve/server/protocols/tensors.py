@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import orjson
 
-from convserve.answers import Answers, Ranking
+from convserve.answers import Answers
 from convserve.errors import InputError, shorten
-from convserve.items import Array, Item
+from convserve.items import Item
 from convserve.predictor import Predictor
 from convserve.reading.arrays import from_tensor
 from convserve.reading.json_text import parse_request_json
@@ -23,6 +23,8 @@ LENGTH = struct.Struct("<I")
 
 
 class Inference(Prediction):
+    top_k = None
+
     def read(self, predictor: Predictor) -> list[Item]:
         request = self.request
         declared = request.headers.get(JSON_LENGTH, b"%d" % len(request.body)).strip()
@@ -50,14 +52,27 @@ class Inference(Prediction):
             raise InputError(f"{len(raw):,} bytes are no whole number of {datatype} values.")
         return predictor.read(from_tensor(np.frombuffer(raw, BINARY_TYPES[datatype]), tensor.get("shape"), datatype))
 
-    def write(self, items: list[Item], entries: list[Ranking], answers: Answers, start: int) -> Reply | Exception:
+    def entries(self, answers: Answers) -> list[Any]:
+        """A sample's entry has its row of each output."""
+        return list(zip(*(_values(answers, name, classes) for name, _, classes in self._outputs), strict=True))
+
+    def entry_bytes(self, classes: int, label_bytes: int) -> int:
+        total = 0
+        for name, is_binary, listed in self._outputs:
+            if listed or name == "label":
+                total += min(classes, listed or 1) * (label_bytes + 18)
+            else:
+                total += classes * (4 if is_binary else 22)
+        return total
+
+    def write(self, items: list[Item], entries: list[Any]) -> Reply | Exception:
         for item in items:
             if item.error:  # A tensor has no place for a window that failed.
                 return item.error
-        answers, outputs, tail = answers[start : start + len(items)], [], []
-        for name, is_binary, classes in self._outputs:
-            values = _values(answers, name, classes)
-            is_text = values.dtype == object
+        outputs, tail = [], []
+        for (name, is_binary, classes), rows in zip(self._outputs, zip(*entries, strict=True), strict=True):
+            is_text = bool(classes) or name == "label"
+            values = np.array(rows, object if is_text else np.float32)
             output: dict[str, object] = {"name": name, "datatype": "BYTES" if is_text else "FP32"}
             output["shape"] = values.shape
             if is_binary:
@@ -74,11 +89,11 @@ class Inference(Prediction):
         return Reply(200, b"".join([head, *tail]), headers, b"application/octet-stream")
 
 
-def _values(answers: Answers, output: str, classes: int) -> Array:
+def _values(answers: Answers, output: str, classes: int) -> Any:
     if classes:
         rows = zip(answers.probabilities, answers.best(classes).tolist(), strict=True)
-        return np.array([[f"{row[i]:f}:{i}:{answers.labels[i]}" for i in best] for row, best in rows], object)
-    return answers.probabilities if output == "probabilities" else np.array(answers.best_labels(), object)
+        return [[f"{row[i]:f}:{i}:{answers.labels[i]}" for i in best] for row, best in rows]
+    return answers.probabilities if output == "probabilities" else answers.best_labels()
 
 
 def _typed(value: Any, kind: Any, what: str) -> Any:

@@ -1,12 +1,13 @@
 """TorchServe's inference routes. KServe's differ from them only in how a body is read and a reply is written."""
 
+import re
 from collections.abc import Coroutine
 from typing import Any
 
 import orjson
 
-from convserve.answers import Answers, Ranking, as_reply
-from convserve.errors import InputError
+from convserve.answers import as_reply
+from convserve.errors import InputError, shorten
 from convserve.items import Item
 from convserve.predictor import Predictor
 from convserve.server.http.app import SMALL_BODY, Request
@@ -21,13 +22,13 @@ class Prediction(Query):
 
     def __init__(self, request: Request, model: BundleModel) -> None:
         self.request, self.model = request, model
-        self.size, self.started = len(request.body), request.arrived
+        self.size, self.arrived, self.started = len(request.body), request.arrived, request.arrived
         self.is_large = self.size > SMALL_BODY or self.explains
+        if request.call.options:
+            self.top_k = _top_k(request.call.options["top_k"][-1])
 
     @classmethod
     def submit(cls, service: Service, request: Request) -> Coroutine[Any, Any, None] | None:
-        if request.headers.get(b"content-encoding", b"identity") != b"identity":
-            raise InputError("The body is compressed (it has a Content-Encoding). Send it as it is.")
         model = service.catalog.loaded.get((request.call.name, request.call.version))
         if not model:
             return cls._load_and_submit(service, request)
@@ -46,7 +47,7 @@ class Prediction(Query):
     def read(self, predictor: Predictor) -> list[Item]:
         return predictor.read(self.request.body)
 
-    def write(self, items: list[Item], entries: list[Ranking], answers: Answers, start: int) -> Reply | Exception:
+    def write(self, items: list[Item], entries: list[Any]) -> Reply | Exception:
         answer = as_reply(items, iter(entries))
         if self.envelope:
             answer = {self.envelope: answer if isinstance(answer, list) else [answer]}
@@ -60,13 +61,21 @@ class Explanation(Prediction):
     explains = True
 
 
+def _top_k(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise InputError(f"top_k must be a whole number from 1, not {shorten(text)}.")
+    return int(text)
+
+
 def ping(service: Service, request: Request) -> Reply:
     return json_reply({"status": "Healthy"})
 
 
 MODEL = "{name}[/{version}]"
 ROUTES = [
-    Route("POST PUT", f"/predictions/{MODEL}", Prediction.submit, "Predict, as in TorchServe", "Data", "Answer"),
+    Route(
+        "POST PUT", f"/predictions/{MODEL}", Prediction.submit, "Predict, as in TorchServe", "Data", "Answer", "top_k"
+    ),
     Route("POST PUT", f"/explanations/{MODEL}", Explanation.submit, "Show what drove the answer", "Data", "Explained"),
     Route("GET POST PUT", "/ping", ping, "Liveness, as in TorchServe", is_open=True),
 ]

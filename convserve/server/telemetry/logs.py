@@ -14,8 +14,9 @@ from convserve.errors import json_line
 
 FLUSH_SECONDS = 0.1
 ATOMIC_WRITE = 4096  # a pipe keeps writes up to this size whole, so workers' lines never interleave
-# If the reader stalls, the oldest lines are dropped. The server never waits for its log.
-_pending: deque[bytes] = deque(maxlen=20_000)
+MOST_PENDING = 50_000  # The server never waits for its log. If the reader stalls, further requests are only counted.
+_pending: deque[bytes] = deque(maxlen=2 * MOST_PENDING)
+_unlogged = 0
 _writing = threading.Lock()
 
 
@@ -27,6 +28,13 @@ def log(event: str, level: str = "info", **fields: object) -> None:
 
 def log_requests(ended: float, request_ids: Iterable[bytes], seconds: list[float], *shared: object) -> None:
     """Log requests that were answered together."""
+    global _unlogged
+    if len(_pending) >= MOST_PENDING:
+        _unlogged += len(seconds)
+        return
+    if _unlogged:
+        log("the log's reader stalled", "warning", requests_left_out=_unlogged)
+        _unlogged = 0
     line = b'{"time": %.3f, "request_id": "%%s", "microseconds": %%d, %%s' % ended
     fields, pairs = _request_fields(*shared), zip(request_ids, seconds, strict=True)
     _pending.extend([line % (request_id, int(taken * 1e6), fields) for request_id, taken in pairs])

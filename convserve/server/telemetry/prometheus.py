@@ -14,6 +14,7 @@ from convserve.server.workers.orders import Status
 
 BATCH_BUCKETS = (1, 2, 4, 8, 16, 32)
 LATENCY, BATCH_SIZE = "convserve_request_duration_seconds", "convserve_batch_size"
+PREDICTIONS = "convserve_predictions_total"
 FAMILIES = {
     "Requests2XX": ("counter", "Replies with a 2xx status."),
     "Requests4XX": ("counter", "Replies with a 4xx status."),
@@ -23,7 +24,7 @@ FAMILIES = {
     "ts_queue_latency_microseconds": ("counter", "Time that requests waited for the engine, summed."),
     LATENCY: ("histogram", "Time from a whole request to its reply."),
     BATCH_SIZE: ("histogram", "Samples in a forward pass."),
-    "convserve_predictions_total": ("counter", "Samples by predicted label."),
+    PREDICTIONS: ("counter", "Samples by predicted label."),
     "convserve_queue_depth": ("gauge", "Requests that are waiting or running."),
     "convserve_workers": ("gauge", "Worker processes that are serving."),
     "convserve_model_ready": ("gauge", "1 if the store's default version is the one being served."),
@@ -33,14 +34,14 @@ Point = tuple[str, str, dict[str, str], float]
 """A family, a suffix such as _bucket, labels and a value. Points that differ only in value add up."""
 
 
-def render(counts: Mapping[Any, float], statuses: list[Status], only: list[str]) -> bytes:
+def render(counts: Mapping[Any, float], statuses: list[Status], only: set[str]) -> bytes:
     totals: defaultdict[tuple[str, str, Any], float] = defaultdict(float)
     for family, suffix, labels, value in [*_points(counts), *_gauges(statuses)]:
         totals[family, suffix, tuple(labels.items())] += value
     families = {name: Metric(name, text, kind) for name, (kind, text) in FAMILIES.items()}
     for (family, suffix, labels), value in totals.items():
         families[family].add_sample(family + suffix, dict(labels), value)
-    wanted = [metric for name, metric in families.items() if name in only or not only]
+    wanted = [metric for name, metric in families.items() if name in only]
     # The library's other writer would add _total to TorchServe's counters. This one's text is valid in both formats.
     return cast(bytes, cast(Any, generate_latest)(SimpleNamespace(collect=lambda: wanted)))
 
@@ -48,7 +49,7 @@ def render(counts: Mapping[Any, float], statuses: list[Status], only: list[str])
 def _gauges(statuses: list[Status]) -> Iterator[Point]:
     yield "convserve_queue_depth", "", {}, sum(status.queued for status in statuses)
     yield "convserve_workers", "", {}, len(statuses)
-    for name in {name for status in statuses for name in [*status.served, *status.problems]}:
+    for name in {name for status in statuses for name in [*status.served, *status.problems] if name}:
         yield "convserve_model_ready", "", {"model_name": name}, all(name not in status.problems for status in statuses)
 
 
@@ -75,7 +76,7 @@ def _points(counts: Mapping[Any, float]) -> Iterator[Point]:
             yield from _buckets(BATCH_SIZE, ours, BATCH_BUCKETS, detail, value)
             yield BATCH_SIZE, "_sum", ours, detail * value
         else:
-            yield "convserve_predictions_total", "", ours | {"label": detail}, value
+            yield PREDICTIONS, "", ours | {"label": detail}, value
 
 
 def _buckets(family: str, labels: dict[str, str], bounds: tuple[float, ...], seen: float, times: float) -> list[Point]:

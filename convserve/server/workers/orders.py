@@ -8,13 +8,15 @@ from convserve.server.telemetry.metrics import Counts
 
 
 class Order(NamedTuple):
-    """With neither field, a worker only reports."""
+    """A worker takes the registry, does what else is asked, and reports."""
 
-    registry: Registry | None = None
-    load: tuple[str, str] | None = None
+    registry: Registry
+    name: str | None = None  # Follow this model's default now,
+    version: str | None = None  # or else load this version of it.
 
 
 class Status(NamedTuple):
+    has_started: bool
     served: dict[str, str]  # name -> version
     engines: dict[str, str]
     problems: dict[str, str]  # name -> why its default is not loaded

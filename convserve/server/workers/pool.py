@@ -21,8 +21,8 @@ STOP_SECONDS = 28
 
 
 class Worker:
-    def __init__(self, counts: Counter[Any], *arguments: object) -> None:
-        self._counts = counts
+    def __init__(self, pool: "Pool", *arguments: object) -> None:
+        self._pool = pool
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self.process = context.Process(target=work, args=(*arguments, theirs))
@@ -38,19 +38,20 @@ class Worker:
         self.status: Status | None = None  # None until it serves
         self.turn = asyncio.Lock()
 
-    async def ask(self, order: Order) -> Status | None:
+    async def ask(self, name: str | None = None, version: str | None = None) -> Status | None:
         """None if the worker has died. One that hangs is killed, and so replaced."""
         async with self.turn:
             try:
-                self._pipe.send(order)
+                self._pipe.send(Order(self._pool.registry, name, version))
                 await asyncio.wait_for(readable(self._pipe.fileno()), HUNG_SECONDS)
-                self.status = cast(Status, self._pipe.recv())
+                status = cast(Status, self._pipe.recv())
             except (EOFError, OSError) as error:
                 if isinstance(error, TimeoutError):
                     self.process.kill()
                 return None
-            self._counts.update(self.status.counts)
-            return self.status
+            self._pool.counts.update(status.counts)
+            self.status = status if status.has_started else None
+            return status
 
     async def ended(self) -> None:
         await readable(self.process.sentinel)
@@ -71,26 +72,29 @@ class Pool:
         """Returns once the new workers serve. Workers that leave finish their requests first."""
         for slot in [slot for slot in self.workers if slot >= size]:
             if leaving := self.workers.get(slot):
-                await leaving.ask(Order())
+                await leaving.ask()
                 self.workers.pop(slot).process.terminate()
         added = [slot for slot in range(size) if slot not in self.workers]
         for slot in added:
             keeper = asyncio.create_task(self._keep_alive(slot, self._start(slot)))
             self._keepers.add(keeper)
             keeper.add_done_callback(self._keepers.discard)
-        if not all(await asyncio.gather(*(self.workers[slot].ask(Order()) for slot in added))):
-            raise ConvserveError("A worker failed to start, for the reason above.")
+        for worker in [self.workers[slot] for slot in added]:
+            while not worker.status:  # It may load for as long as it gives signs of life.
+                if not await worker.ask():
+                    raise ConvserveError("A worker failed to start, for the reason above.")
 
-    async def tell(self, order: Order) -> list[Status]:
-        """Returns once every living worker has done it."""
-        statuses = list(filter(None, await asyncio.gather(*(worker.ask(order) for worker in self.workers.values()))))
+    async def tell(self, name: str | None = None, version: str | None = None) -> list[Status]:
+        """Give every living worker an `Order`, and return once all have carried it out."""
+        asking = [worker.ask(name, version) for worker in self.workers.values()]
+        statuses = list(filter(None, await asyncio.gather(*asking)))
         served = dict(self.registry.last_served) | {name: v for status in statuses for name, v in status.served.items()}
         self.registry = replace(self.registry, last_served=tuple(served.items()))
         return statuses
 
     async def statuses(self) -> list[Status]:
         """Fresh ones, except from workers that are busy loading a model."""
-        await asyncio.gather(*(worker.ask(Order()) for worker in self.workers.values() if not worker.turn.locked()))
+        await asyncio.gather(*(worker.ask() for worker in self.workers.values() if not worker.turn.locked()))
         return [worker.status for worker in self.workers.values() if worker.status]
 
     async def stop(self, hurry: asyncio.Event) -> None:
@@ -109,7 +113,7 @@ class Pool:
 
     def _start(self, slot: int) -> Worker:
         listening = self._sockets[slot % len(self._sockets)]
-        self.workers[slot] = Worker(self.counts, self._settings, listening, self._threads, self.registry)
+        self.workers[slot] = Worker(self, self._settings, listening, self._threads, self.registry)
         return self.workers[slot]
 
     async def _keep_alive(self, slot: int, worker: Worker) -> None:

@@ -10,10 +10,10 @@ from multiprocessing.connection import Connection as Pipe
 
 import uvloop
 
-from convserve.auth import API_KEY, key_from
 from convserve.errors import ConvserveError
 from convserve.server.batcher import Batcher
 from convserve.server.catalog import Catalog
+from convserve.server.http.access import Access
 from convserve.server.http.app import App
 from convserve.server.http.listener import Listener
 from convserve.server.protocols import Service, kserve, pages, torchserve
@@ -30,47 +30,61 @@ HINT = "Send a sample to /predictions/NAME, or open /docs."
 def work(settings: Settings, listening: socket.socket, threads: int, registry: Registry, pipe: Pipe) -> None:
     sys.setswitchinterval(0.0005)  # how long the loop may wait for a thread with a large request
     with logs.writing():
-        catalog = Catalog(settings, threads, registry)
-        _carry_out(Order(registry), catalog)  # The supervisor hears of a failure at the next refresh.
-        gc.set_threshold(20_000)  # A full batch keeps thousands of objects alive, and almost none is in a cycle.
-        gc.freeze()  # Start-up objects never die, so collections need not visit them.
-        uvloop.run(_serve(settings, listening, catalog, pipe))
+        uvloop.run(_serve(settings, listening, Catalog(settings, threads, registry), pipe))
 
 
 async def _serve(settings: Settings, listening: socket.socket, catalog: Catalog, pipe: Pipe) -> None:
-    stop = asyncio.Event()
+    service, observer = Service(catalog, Batcher(settings.max_queue, settings.timeout)), Observer(settings.access_log)
+    listener = Listener(App(ROUTES, service, settings, Access.to_inference(settings), HINT))
+    started, stop = asyncio.Event(), asyncio.Event()
+
+    async def load_and_listen() -> None:
+        await catalog.start()
+        gc.set_threshold(20_000)  # A full batch keeps thousands of objects alive, and almost none is in a cycle.
+        gc.freeze()  # Start-up objects never die, so collections need not visit them.
+        await listener.start(listening)
+        started.set()
+        await catalog.follow_store()
+
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    service, observer = Service(catalog, Batcher(settings.max_queue)), Observer(settings.access_log)
-    listener = Listener(App(ROUTES, service, settings, [key_from(API_KEY)], HINT))
-    await listener.start(listening)
-    obeying = asyncio.create_task(_obey_until_orphaned(pipe, service, observer))
-    obeying.add_done_callback(lambda _: stop.set())
+    tasks = [asyncio.create_task(job) for job in (load_and_listen(), _obey(pipe, service, observer, started))]
+    for task in tasks:
+        task.add_done_callback(lambda _: stop.set())
     await stop.wait()
+    tasks[0].cancel()
     service.is_draining = True
-    await listener.drain()
+    if started.is_set():
+        await listener.drain()
     observer.digest()
 
 
-async def _obey_until_orphaned(pipe: Pipe, service: Service, observer: Observer) -> None:
+async def _obey(pipe: Pipe, service: Service, observer: Observer, started: asyncio.Event) -> None:
+    """Returns when the supervisor is gone. An answer is also the sign of life that it waits for."""
     catalog = service.catalog
     with suppress(EOFError, OSError):
         while True:
             await readable(pipe.fileno())
-            failure = await asyncio.to_thread(_carry_out, pipe.recv(), catalog)
-            served = {name: model.bundle.version for name, model in catalog.defaults.items()}
-            engines = {name: model.predictor.engine.description for name, model in catalog.defaults.items()}
-            pipe.send(
-                Status(served, engines, catalog.problems, failure, observer.take_counts(), service.batcher.queued)
+            failure = await _carry_out(pipe.recv(), catalog)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(started.wait(), 1)
+            status = Status(
+                has_started=started.is_set(),
+                served={name: model.bundle.version for name, model in catalog.defaults.items()},
+                engines={name: model.predictor.engine.description for name, model in catalog.defaults.items()},
+                problems=catalog.problems.copy(),
+                failure=failure,
+                counts=observer.take_counts(),
+                queued=service.batcher.queued,
             )
+            pipe.send(status)
 
 
-def _carry_out(order: Order, catalog: Catalog) -> str | None:
+async def _carry_out(order: Order, catalog: Catalog) -> str | None:
     """Returns why it failed, if it did."""
+    catalog.registry = order.registry
     try:
-        if order.registry:
-            catalog.refresh(order.registry)
-        if order.load:
-            catalog.load(*order.load)
+        if order.name:
+            await (catalog.load(order.name, order.version) if order.version else catalog.check(order.name))
     except (ConvserveError, OSError) as error:
         return str(error)
     return None
