@@ -58,7 +58,10 @@ class Answers:
         return Answers(self.labels, self.probabilities[rows])
 
     def __iter__(self) -> Iterator[Answer]:
-        for ranking in self.rankings():
+        return self.each(TOP_K)
+
+    def each(self, top_k: int) -> Iterator[Answer]:
+        for ranking in self.rankings(top_k):
             label = next(iter(ranking))
             yield Answer(label, ranking[label], ranking)
 

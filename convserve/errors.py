@@ -47,6 +47,10 @@ class LayoutError(InputError):
     """The user must say more about the tables, so skipping this one would not help."""
 
 
+class SourceError(ConvserveError):
+    """The input changed, or could not be reached. That is no fault of a sample, so it stops the job."""
+
+
 class LimitError(InputError):
     status = 413
     type = "RequestTooLargeException"
@@ -110,10 +114,6 @@ class StoreWriteError(UnavailableError):
 
 def damaged(error: Exception) -> InputError:
     return InputError(f"The file is damaged or cut short ({error}).")
-
-
-def unreadable(error: OSError) -> InputError:
-    return InputError(f"Cannot read the file: {error.strerror or error}.")
 
 
 def missing_extra(purpose: str, extra: str) -> ConvserveError:

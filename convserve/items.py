@@ -21,6 +21,7 @@ class File(NamedTuple):
     open: Callable[[], IO[bytes]]
     size: int | None = None
     stamp: object = None  # It changes when the content does.
+    path: str = ""  # A member of an archive has none.
     is_remote: bool = False
     labels: "File | None" = None  # An IDX file's labels lie in another file beside it.
 

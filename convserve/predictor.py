@@ -116,11 +116,11 @@ class Predictor:
         return self.preprocessor.stream(read(source, options), cpu_budget())
 
     def stream(
-        self, source: str | Path, flags: TableFlags | None = None, *, labelled: bool = False
+        self, source: str | Path, flags: TableFlags | None = None, *, labelled: bool = False, top_k: int = TOP_K
     ) -> Iterator[tuple[Item, Answer | None]]:
         """Yield every sample of a source with its answer, or with None if it has an error."""
         for chunk in self.samples(source, flags, labelled=labelled):
-            answers = iter(self.run([item.value for item in chunk if not item.error]))
+            answers = self.run([item.value for item in chunk if not item.error]).each(top_k)
             for item in chunk:
                 yield item, None if item.error else next(answers)
 

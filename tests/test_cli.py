@@ -60,3 +60,45 @@ def test_missing_java_is_named(cli, store, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("JAVA_HOME", raising=False)
     assert "needs Java" in cli("torchserve", "--store", store)[2]
+
+
+def test_evaluate_counts_what_it_cannot_score_as_wrong(cli, store, log_text, tmp_path):
+    header, *lines = log_text(300).splitlines()
+    lines[30:150] = [line.replace(",", ",x", 1) for line in lines[30:150]]
+    (tmp_path / "log.csv").write_text("\n".join([header, *lines]))
+    figures = json.loads(cli("evaluate", "shakes", "log.csv", "--json", "--store", store)[1])
+    assert (figures["samples"], figures["accuracy"], figures["recall"]) == (18, 10 / 18, {"rest": 1 / 9, "shake": 1})
+
+
+def test_the_table_flags_and_top_k_take_effect(cli, store, log_text, tmp_path):
+    (tmp_path / "log.csv").write_text(log_text(300))
+    steps = [line.split(",") for line in log_text(300).splitlines()[1:]]
+    (tmp_path / "odd.csv").write_text(
+        "\n".join(["s,c,b,a,k,unit", *(f"{t},{z},{y},{x},{k},u7" for t, x, y, z, k in steps)])
+    )
+    flags = ["--time", "s", "--channels", "a,b,c", "--id", "unit", "--label", "k", "--rows", "steps", "--store", store]
+    plain, odd = (
+        list(map(json.loads, cli("predict", "shakes", *arguments, "--top-k", 1)[1].splitlines()))
+        for arguments in (["log.csv", "--store", store], ["odd.csv", *flags])
+    )
+    assert [line["probabilities"] for line in odd] == [line["probabilities"] for line in plain]
+    assert len(odd) == 19 and odd[0]["id"] == "odd.csv:u7" and len(odd[0]["probabilities"]) == 1
+    assert "accuracy: 100.00% (18 of 18)" in cli("evaluate", "shakes", "odd.csv", *flags, "--report", "r.html")[1]
+    assert "Confusion matrix" in (tmp_path / "r.html").read_text()
+    more = [
+        "--top-k",
+        2,
+        "--all-probabilities",
+        "--keep",
+        "k",
+        "--workers",
+        1,
+        "--format",
+        "torchscript",
+        "--device",
+        "cpu",
+    ]
+    assert cli("score", "shakes", "odd.csv", "--output", "out.jsonl", *flags, *more)[0] == 0
+    first = json.loads((tmp_path / "out.jsonl").read_text().splitlines()[0])
+    assert (first["id"], first["end_time"], first["k"], first["label_2"]) == ("u7", "0.580", "rest", "shake")
+    assert first["p_rest"] == first["probability"] == pytest.approx(plain[0]["probabilities"]["rest"], abs=1e-4)

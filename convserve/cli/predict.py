@@ -4,9 +4,10 @@ from json import dumps
 from pathlib import Path
 from typing import Annotated
 
-from cyclopts import Parameter
+from cyclopts import Parameter, validators
 
 from convserve import load
+from convserve.answers import TOP_K
 from convserve.errors import InputError, shorten
 from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, ModelName, StoreFlag, Tables
 from convserve.reading import uris
@@ -25,6 +26,7 @@ def predict(
     files: list[str],
     /,
     *,
+    top_k: Annotated[int, Parameter(validator=validators.Number(gt=0))] = TOP_K,
     table: Tables = None,
     store: StoreFlag = DEFAULT_STORE,
     device: DeviceFlag = "auto",
@@ -34,12 +36,13 @@ def predict(
 
     Args:
         files: Images, signals, tables, or folders, archives or URIs of them.
+        top_k: How many labels each line gets.
     """
     predictor = load(name, store, device=device, format=format)
     failed = False
     for file in files:
         try:
-            for item, answer in predictor.stream(file, table):
+            for item, answer in predictor.stream(file, table, top_k=top_k):
                 window = {"start": item.span.start} if item.span else {}
                 if answer:
                     print(dumps({"id": item.id, **window, "label": answer.label, "probabilities": answer.ranking}))
@@ -93,4 +96,4 @@ def evaluate(
     print(f"{predictor.bundle} {result.describe()}")
     for label, recall in result.recall.items():
         unknown = "" if label in predictor.labels else "  (not a class of this model)"
-        print(f"  {recall:7.2%} of {result.totals[label]:>7,}  {shorten(label)}{unknown}")
+        print(f"  {recall:7.2%} of {result.sizes[label]:>7,}  {shorten(label)}{unknown}")

@@ -71,8 +71,7 @@ def promote(
         for rival in (shelf.open(bundle.name), bundle):
             results.append(evaluate(Predictor(rival, device=device), located(if_better), table))
             print(f"{rival} {results[-1].describe()}")
-        # A sample that a version cannot read counts against it.
-        old, new = (result.correct / (result.samples + len(result.skipped)) for result in results)
+        old, new = (result.accuracy for result in results)
         if new <= old:
             sys.exit(f"{bundle} is not better, so the default stays.")
     shelf.promote(bundle)

@@ -61,7 +61,9 @@ def read_tar(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[It
 def _members(files: Iterator[Item], archive: Item, options: ReadOptions) -> Iterator[Item]:
     wanted = (file for file in files if not holds_clutter(file.id))
     for index, file in enumerate(chosen_files(wanted, options, archive.label)):
-        yield Item(f"{archive.id}:{file.id}", file.value, None, file.label, place=(*archive.place, index))
+        yield Item(
+            f"{archive.id}:{file.id}", file.value, file.error, file.label, file.group, place=(*archive.place, index)
+        )
 
 
 def _open_zipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:

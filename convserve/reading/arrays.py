@@ -25,7 +25,7 @@ def read_array(array: Any, item: Item, options: ReadOptions) -> Iterable[Item]:
         return [item]
     flags = options.flags
     needs_label = options.labelled and item.label is None
-    names_columns = flags.label or flags.time or flags.id or flags.channels or options.keep
+    names_columns = (flags.label and item.label is None) or flags.time or flags.id or flags.channels or options.keep
     if array.ndim == 2 and array.size and (names_columns or needs_label):
         blocks = (Block(rows, range(start, start + len(rows))) for start, rows in slices(array))
         return [replace(item, value=Table(None, next(blocks), blocks, row_word="row"))]

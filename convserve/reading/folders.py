@@ -5,16 +5,17 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from convserve.errors import InputError
+from convserve.errors import InputError, LayoutError, some
 from convserve.items import Item
-from convserve.reading import images
+from convserve.reading import images, label_lists
 from convserve.reading.options import ReadOptions
+from convserve.reading.tables.layout import words
 
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 SIDECARS = (".aae", ".xmp")  # Photo programs keep their edits in these.
-NOTES = {name + suffix for name in ("readme", "license", "licence") for suffix in ("", ".md", ".txt")}
-SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation"], "validation")
+NOTES = re.compile(r"(readme|licen[cs]e)([._-].*)?\.(md|txt|rst|pdf|html)|readme|licen[cs]e")
+SPLIT_NAME = re.compile(r"(?:^|_)(?:(train)(?:ing)?|(test)(?:ing)?|(val)(?:id(?:ation)?)?)(?:set|data|images?)?(?=_|$)")
+FOLD = re.compile(r"(fold|part|batch|split|set|shard|chunk)_?\d+")
 SPLIT_WORDS = {"train": ("train",), "test": ("t10k", "test")}
 IDX_IMAGES = re.compile(r"(?i)(.*)images([-.])idx3-ubyte(\.gz)?")
 IDX_LABELS = re.compile(r"(?i).*labels[-.]idx1-ubyte(\.gz)?")
@@ -25,8 +26,8 @@ Entries = dict[str, list[Item]]
 
 def is_clutter(name: str, is_folder: bool) -> bool:
     lower = name.lower()
-    is_aside = not is_folder and (lower in NOTES or lower.endswith(SIDECARS))
-    return is_aside or name.startswith((".", "~$")) or lower in CLUTTER
+    is_aside = not is_folder and (NOTES.fullmatch(lower) or lower.endswith(SIDECARS))
+    return bool(is_aside) or name.startswith((".", "~$")) or lower in CLUTTER
 
 
 def holds_clutter(path: str) -> bool:
@@ -38,8 +39,8 @@ def chosen_files(files: Iterable[Item], options: ReadOptions, label: str | None 
     """Yield the files to read, in their order. Their ids are paths from the folder or archive that holds them."""
     if options.labelled and label is None:
         files = list(files)
-        chosen = {id(file) for file in _labelled(files, "", options)}
-        yield from (file for file in files if id(file) in chosen)
+        order = {file.id: index for index, file in enumerate(files)}  # Going back is slow in a compressed archive.
+        yield from sorted(_labelled(files, "", options), key=lambda file: order.get(file.id, -1))
         return
     with_test_images = None  # This is the last folder that had them. By name, they come before the other splits.
     for file in files:
@@ -64,23 +65,95 @@ def with_idx_labels(images: Item, neighbours: Iterable[Item]) -> Item:
 
 
 def _labelled(files: list[Item], folder: str, options: ReadOptions) -> list[Item]:
-    entries: Entries = defaultdict(list)
-    for file in files:
-        name, slash, _ = file.id.removeprefix(folder).partition("/")
-        entries[name + slash].append(file)
+    entries = _entries(files, folder)
     if idx_files := [entries[name][0] for name in entries if IDX_IMAGES.fullmatch(name)]:
         return [with_idx_labels(_idx_of_split(idx_files, folder, options), files)]
     names = _named_for_split(list(entries), options) or list(entries)
     subfolders = [name for name in names if name.endswith("/")]
-    if len(names) == 1 and subfolders and not _is_class(subfolders[0], entries, folder, options):
-        return _labelled(entries[subfolders[0]], folder + subfolders[0], options)
+    chosen = [file for name in names for file in entries[name]]
+    if _label_by_pattern(chosen, options.flags.label):
+        return chosen
+    if listed := _listed(entries, files, options, beside_classes=len(subfolders) > 1):
+        return listed
+    is_a_wrapper = len(names) == 1 and subfolders and not _is_class(subfolders[0], entries, folder, options)
+    if is_a_wrapper or _are_folds(subfolders, entries, folder, options):
+        return [file for name in subfolders for file in _labelled(entries[name], folder + name, options)]
     are_classes = not options.flags.label and (len(subfolders) > 1 or subfolders == names)
     if not are_classes:
-        return [file for name in names for file in entries[name]]
+        return chosen
+    labelled = [entries[name][0] for name in names if name.lower().endswith(images.SUFFIXES)]  # These will be listed.
     for name in subfolders:
-        for file in entries[name]:
+        inside = _entries(entries[name], folder + name)
+        splits = _named_for_split([part for part in inside if part.endswith("/")], options)
+        for file in [file for part in splits for file in inside[part]] or entries[name]:
             file.label = unicodedata.normalize("NFC", name[:-1])
-    return [file for name in subfolders for file in entries[name]]
+            labelled.append(file)
+    return labelled
+
+
+def _entries(files: list[Item], folder: str) -> Entries:
+    entries: Entries = defaultdict(list)
+    for file in files:
+        name, slash, _ = file.id.removeprefix(folder).partition("/")
+        entries[name + slash].append(file)
+    return entries
+
+
+def _label_by_pattern(files: list[Item], label: str | None) -> bool:
+    """A --label with a group is a pattern for file names, or else for paths. A column's name matches neither."""
+    try:
+        pattern = re.compile(label or "")
+    except re.error:
+        return False
+    matches = [
+        pattern.search(file.id.rpartition("/")[2]) or pattern.search(file.id) for file in files if pattern.groups
+    ]
+    if not any(matches):
+        return False
+    for file, match in zip(files, matches, strict=True):
+        file.label = unicodedata.normalize("NFC", match[1] or "") if match else None
+        file.error = None if match else InputError(f"--label {label} is not found in the file's name.")
+    return True
+
+
+def _listed(entries: Entries, files: list[Item], options: ReadOptions, beside_classes: bool) -> list[Item] | None:
+    """Of Kaggle's train.csv, test.csv and sample_submission.csv, the one that is named for the split has the labels."""
+    tables = [
+        name for name in entries if name.lower().endswith(label_lists.SUFFIXES) and "submission" not in name.lower()
+    ]
+    if not tables or not any(file.id.lower().endswith(images.SUFFIXES) for file in files):
+        return None
+    wanted = [["train"]] if options.split == "train" else [["test"], ["val"]]
+    for splits in [*wanted, []]:
+        for name in (name for name in tables if _splits(name) == splits):
+            if listed := label_lists.listed_images(entries[name][0], lambda: files, options, beside_classes):
+                return listed
+    return None
+
+
+def _are_folds(subfolders: list[str], entries: Entries, folder: str, options: ReadOptions) -> bool:
+    """Where every folder holds the same folders again, either level could be the classes."""
+    inside = [set(_entries(entries[name], folder + name)) for name in subfolders]
+    if len(subfolders) < 2 or not all(name.endswith("/") for names in inside for name in names):
+        return False
+    outer, inner = [name[:-1] for name in subfolders], sorted(name[:-1] for name in set.union(*inside))
+    if set(outer) & set(options.labels):
+        return False
+    if set(inner) & set(options.labels) or all(FOLD.fullmatch(words(name)) for name in outer):
+        return True
+    are_the_same = len(inner) > 1 and all(names == inside[0] for names in inside)
+    if not are_the_same or _are_numbered(inner) or any(map(_splits, inner)):
+        return False
+    raise LayoutError(
+        f"The classes could be the folders {some(outer)}, or {some(inner)} within them. Say which with "
+        f"--label '^{re.escape(folder)}([^/]+)/' for the outer ones, or --label '([^/]+)/[^/]+$' for the inner."
+    )
+
+
+def _are_numbered(names: list[str]) -> bool:
+    """Names such as day1 and day2, or dates, tell when the samples were taken. Bare numbers could be classes."""
+    stems = {re.sub(r"\d+", "", name) for name in names}
+    return len(stems) == 1 and not re.fullmatch(r"|(class|label|c|n)[-_ ]?", stems.pop(), re.I)
 
 
 def _is_class(name: str, entries: Entries, folder: str, options: ReadOptions) -> bool:
@@ -89,6 +162,10 @@ def _is_class(name: str, entries: Entries, folder: str, options: ReadOptions) ->
         return False
     paths = [file.id.removeprefix(folder + name).lower() for file in entries[name]]
     return name[:-1] in options.labels or all("/" not in path and path.endswith(images.SUFFIXES) for path in paths)
+
+
+def _splits(name: str) -> list[str]:
+    return sorted({"".join(found) for found in SPLIT_NAME.findall(words(name))})
 
 
 def _is_of_split(name: str, split: str) -> bool:
@@ -109,10 +186,10 @@ def _named_for_split(names: list[str], options: ReadOptions) -> list[str]:
     for candidates in (subfolders, names if len(subfolders) < 2 else []):
         found: dict[str, list[str]] = defaultdict(list)
         for name in candidates:
-            for word in set(re.split(r"[-_ ./]", name.lower())) & SPLIT_NAMES.keys():
-                found[SPLIT_NAMES[word]].append(name)
+            for split in _splits(name):
+                found[split].append(name)
         if "train" in found and (len(found) > 1 or len(candidates) == 1):
-            chosen = found["train"] if options.split == "train" else found["test"] or found["validation"]
+            chosen = found["train"] if options.split == "train" else found["test"] or found["val"]
             if len(chosen) > 1 and candidates is subfolders:
                 raise InputError(f"Several folders are named as the {options.split} split. Give the path of one.")
             return chosen

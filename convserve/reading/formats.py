@@ -4,6 +4,7 @@ A reader takes the content, the item that holds it and the options. It yields it
 given. What it finds inside but does not read itself, such as a member of an archive, it yields as it is.
 """
 
+import errno
 import io
 import re
 import shutil
@@ -13,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from convserve.errors import DAMAGE, InputError, LayoutError, LimitError, damaged, unreadable
+from convserve.errors import DAMAGE, InputError, LayoutError, LimitError, SourceError, damaged
 from convserve.items import File, Item
 from convserve.limits import MIB
 from convserve.reading import archives, array_files, forms
@@ -53,12 +54,15 @@ def _refused(name: str, signature: bytes, remedy: str) -> Format:
 
 
 AFTER_COMMENTS = rb"(?:\xef\xbb\xbf)?(?:\s*+[#%][^\n]*+\n)*+\s*+"
+# A CSV may begin with a name in brackets or quotes too, but more follows it on its line.
+JSON_START = (
+    rb"(?:\xef\xbb\xbf)?\s*+(?![\[{][^\[\]{}\n\"]{0,40}+[\]}][ \t]*+[^\s])"
+    rb"(?:\[\s*+(?:[-+.\d\[\]{\"]|(?:null|NaN|Infinity|true|false)\b)|\{|\"(?:data:|[\w+/-]{20})[^\"]*+(?:\"\s*+)?\Z)"
+)
 FORMATS = [
     _image("PNG", rb"\x89PNG"),
     _image("JPEG", rb"\xff\xd8\xff"),
-    Format(
-        "JSON", rb"(?:\xef\xbb\xbf)?\s*(?:\{|\"(?:data:|[A-Za-z0-9+/]{20}[^,;\t])|\[\s*[-+.\d\[\]{\"nNItf])", read_json
-    ),
+    Format("JSON", JSON_START, read_json),
     _image("GIF", rb"GIF8[79]a"),
     _image("BMP", rb"BM.{12}[\x0c-\x7c]\0\0\0"),
     _image("WebP", rb"RIFF....WEBP"),
@@ -66,7 +70,7 @@ FORMATS = [
     Format("npy", rb"\x93NUMPY", array_files.read_npy, "stream"),
     Format("IDX", rb"\0\0\x08[\x01-\x04]", array_files.read_idx, "stream"),
     Format("multipart", rb"(?:\r\n)?--[^\r\n]{1,70}\r?\n(?i:content-)", forms.read_multipart),
-    Format("form", rb"(?:data|body|file|image)=", forms.read_urlencoded),
+    Format("form", rb"(?:[\w.%+-]{1,64}=[^&\n]{0,4096}&){0,50}?(?:data|body|file|image)=", forms.read_urlencoded),
     Format("Parquet", rb"PAR1[\0-\x1f]", read_parquet, "seekable stream", in_requests=False),
     Format("zip", rb"PK\x03\x04", archives.read_zip, "seekable stream", in_requests=False),
     Format("tar", rb".{257}ustar", archives.read_tar, "stream", in_requests=False),
@@ -101,6 +105,9 @@ UNREAD = {bytes, File, Table}
 
 def read_item(item: Item, options: ReadOptions, depth: int = 0) -> Iterator[Item]:
     """Yield all that an item holds. What cannot be read, or not to its end, gives an item with the error."""
+    if item.error:
+        yield item
+        return
     has_begun = False
     try:
         if depth > DEEPEST:
@@ -127,7 +134,7 @@ def read_item(item: Item, options: ReadOptions, depth: int = 0) -> Iterator[Item
     except DAMAGE as error:
         failure = damaged(error)
     except OSError as error:
-        failure = unreadable(error)
+        failure = _fault_of_the_file(error, item.id)
     yield replace(item, value=None, error=failure.at("The rest of the file is not scored") if has_begun else failure)
 
 
@@ -140,6 +147,15 @@ def format_of(start: bytes, name: str = "") -> Format:
     if could_be_base64 and SIGNATURES.match(forms.from_base64(start[:1024]) or b""):
         return BASE64
     return format
+
+
+def _fault_of_the_file(error: OSError, name: str) -> InputError:
+    """Any other failure is the machine's or the network's. It stops the job, since the file may be sound."""
+    if error.errno in (None, errno.EINVAL):  # Bzip2 reports damage so, and a false offset in a zip fails a seek.
+        return damaged(error)
+    if error.errno == errno.EACCES:
+        return InputError(f"Cannot read the file: {error.strerror}.")
+    raise SourceError(f"Cannot read {error.filename or name}: {error.strerror}.") from None
 
 
 def _parts_of_bytes(content: bytes, item: Item, options: ReadOptions) -> Iterable[Item]:
@@ -157,7 +173,9 @@ def _parts_of_bytes(content: bytes, item: Item, options: ReadOptions) -> Iterabl
 
 
 def _parts_of_file(file: File, item: Item, options: ReadOptions, depth: int) -> Iterator[Item]:
-    item = Item(item.id, file, None, item.label, place=item.place)  # The caller's item must not come to hold the bytes.
+    item = Item(
+        item.id, file, None, item.label, item.group, place=item.place
+    )  # The caller's item must not come to hold the bytes.
     with file.open() as opened:
         if file.size is not None and file.size <= MIB:
             yield from _parts_of_bytes(opened.read(), item, options)

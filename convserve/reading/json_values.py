@@ -138,6 +138,8 @@ def _wrapper(fields: dict[str, Any], options: ReadOptions) -> str | None:
         for name, value in islice(fields.items(), 50)
         if key(name) in WRAPPER_KEYS and not isinstance(value, int | float)
     ]
+    # TensorFlow Serving and Vertex AI put a file under any name, as {"b64": ...}.
+    found = found or [name for name, value in islice(fields.items(), 50) if isinstance(value, dict) and "b64" in value]
     if found and options.columns:
         features = {key(str(feature)) for feature in options.columns.features}
         found = [name for name in found if key(name) not in features]

@@ -4,6 +4,7 @@ import glob
 import io
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -11,9 +12,10 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import IO
 
-from convserve.errors import InputError
+from convserve.errors import InputError, SourceError
 from convserve.items import File, Item
-from convserve.reading import folders, images, uris
+from convserve.limits import MIB
+from convserve.reading import folders, images, label_lists, uris
 from convserve.reading.formats import read_item
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.layout import with_columns_of
@@ -98,11 +100,13 @@ class Source:
                 yield file
             return
         folder, _, name = self.path.rpartition("/")
-        if options.labelled and folders.IDX_IMAGES.fullmatch(name):
-            neighbours = [Item(*entry) for entry in self.storage.entries(folder)]
-            yield folders.with_idx_labels(Item(name, self.file), neighbours)
+        file = Item(name, self.file)
+        if not options.labelled:
+            yield file
+        elif folders.IDX_IMAGES.fullmatch(name):
+            yield folders.with_idx_labels(file, [Item(*entry) for entry in self.storage.entries(folder)])
         else:
-            yield Item(name, self.file)
+            yield from label_lists.listed_images(file, partial(self._walk, folder, ""), options) or [file]
 
     def read(self, files: Iterable[Item], options: ReadOptions, prefix: str = "") -> Iterator[Item]:
         """Read some of `files`, and leave the images among them unopened."""
@@ -114,16 +118,32 @@ class Source:
                 continue
             items = read_item(file, options)
             head = list(islice(items, 2))
-            if self.file and len(head) == 1 and head[0].error and head[0].id == file.id:
+            if self._is_alone(file) and len(head) == 1 and head[0].error and head[0].id == file.id:
+                self._check_unchanged(file)
                 raise head[0].error.at(self.shown)
             for item in chain(head, items):
                 options = options if options.contract else with_columns_of(item, options)
                 yield item
+            self._check_unchanged(file)
         if is_empty:
             raise InputError(f"There are no files in {self.shown}.")
 
     def is_left_unopened(self, file: Item) -> bool:
-        return self.file is None and file.id.lower().endswith(images.SUFFIXES)
+        return not self._is_alone(file) and file.id.lower().endswith(images.SUFFIXES)
+
+    def _is_alone(self, file: Item) -> bool:
+        return self.file is not None and type(file.value) is File and file.value.path == self.file.path
+
+    def _check_unchanged(self, file: Item) -> None:
+        """A log that is cut or overwritten while it is read just ends early, with no error of its own."""
+        before = file.value
+        if type(before) is not File or not before.path or (before.is_remote and (before.size or 0) <= MIB):
+            return
+        with suppress(FileNotFoundError):
+            now = self.storage.entry(before.path)
+            if now and (now.size, now.stamp) == (before.size, before.stamp):
+                return
+        raise SourceError(f"{file.id} changed while it was read. Run the command again on a file that is at rest.")
 
     def _walk(self, folder: str, prefix: str, above: frozenset[str] = frozenset()) -> Iterator[Item]:
         identity = self.storage.identity(folder)
@@ -168,7 +188,7 @@ def _on_disk(path: str) -> File:
         return File(_refuse_to_open, 0)
     if not S_ISREG(status.st_mode):
         return File(_refuse_to_open, 0)
-    return File(partial(io.FileIO, path), status.st_size, (status.st_mtime_ns, status.st_ctime_ns))
+    return File(partial(io.FileIO, path), status.st_size, (status.st_mtime_ns, status.st_ctime_ns), path)
 
 
 def _refuse_to_open() -> IO[bytes]:

@@ -8,8 +8,9 @@ import numpy as np
 from convserve.errors import InputError
 from convserve.items import Item, Signal
 from convserve.reading.options import ReadOptions
-from convserve.reading.tables.cells import numbers
+from convserve.reading.tables.cells import UNDECODABLE, numbers
 from convserve.reading.tables.delimited import text_lines
+from convserve.reading.tables.table import not_utf8
 
 
 def read_ts(stream: IO[bytes], item: Item, _: ReadOptions) -> Iterator[Item]:
@@ -33,6 +34,8 @@ def read_ts(stream: IO[bytes], item: Item, _: ReadOptions) -> Iterator[Item]:
                 item.label,
                 InputError(f"Line {number} does not end in a label that @classLabel lists."),
             )
+        elif UNDECODABLE in (own_label or ""):
+            case.label, case.error = item.label, not_utf8(f"Line {number}")
         elif len(set(map(len, cells))) != 1:
             case.error = InputError(f"The channels on line {number} differ in length.")
         else:

@@ -1,11 +1,14 @@
 """Object stores. PyArrow opens a URI, and fsspec lists and matches what is under it."""
 
+import io
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from convserve.errors import InputError, missing_extra
+from convserve.errors import InputError, SourceError, missing_extra
 from convserve.items import File
 
 URI = re.compile(r"[a-z][a-z0-9+]+://")
@@ -65,9 +68,38 @@ class ObjectStore:
     def _file(self, info: dict[str, Any]) -> File | None:
         if info["type"] == "directory":
             return None
-        opener = partial(_open, self._filesystem.fs, info["name"])
-        return File(opener, info["size"], info["mtime"], is_remote=True)
+        opener: Any = partial(_Object, self._filesystem.fs, info["name"])
+        return File(opener, info["size"], info["mtime"], info["name"], is_remote=True)
 
 
-def _open(filesystem: Any, path: str) -> Any:
-    return filesystem.open_input_file(path)
+class _Object(io.RawIOBase):
+    """PyArrow reports an outage or an expired key as a bare OSError, which readers would take for damage."""
+
+    def __init__(self, filesystem: Any, path: str) -> None:
+        self._path = path
+        with self._reaching():
+            self._stream = filesystem.open_input_file(path)
+
+    def readinto(self, buffer: Any) -> int:
+        with self._reaching():
+            return int(self._stream.readinto(buffer))
+
+    def readall(self) -> bytes:
+        with self._reaching():
+            return bytes(self._stream.read())
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return int(self._stream.seek(offset, whence))
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SourceError(f"Cannot read {self._path}: {error}") from None

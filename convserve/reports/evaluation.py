@@ -12,6 +12,7 @@ import numpy as np
 from convserve.errors import InputError, shorten, some
 from convserve.items import Item, Sample
 from convserve.predictor import Predictor
+from convserve.preprocessing.signal import ShortStretchError
 from convserve.reading.options import TableFlags
 from convserve.store.manifest import FINGERPRINTS
 
@@ -37,6 +38,7 @@ class Mistake(NamedTuple):
 class Evaluation:
     confusion: Counter[tuple[str, str]] = field(default_factory=Counter)  # (label, predicted)
     totals: Counter[str] = field(default_factory=Counter)
+    unscored: Counter[str] = field(default_factory=Counter)  # These count as wrong. Some have no label.
     skipped: list[str] = field(default_factory=list)
     seen_in_training: int = 0
     mistakes: list[Mistake] = field(default_factory=list)  # a heap of the most confident
@@ -58,7 +60,12 @@ class Evaluation:
 
     @property
     def samples(self) -> int:
-        return self.totals.total()
+        return self.totals.total() + self.unscored.total()
+
+    @property
+    def sizes(self) -> Counter[str]:
+        """Count the samples of each class, scored or not."""
+        return self.totals + Counter({label: count for label, count in self.unscored.items() if label})
 
     @property
     def correct(self) -> int:
@@ -70,7 +77,7 @@ class Evaluation:
 
     @property
     def recall(self) -> dict[str, float]:
-        return {label: self.confusion[label, label] / total for label, total in sorted(self.totals.items())}
+        return {label: self.confusion[label, label] / total for label, total in sorted(self.sizes.items())}
 
     @property
     def precision(self) -> dict[str, float]:
@@ -85,8 +92,8 @@ class Evaluation:
             "accuracy": self.accuracy,
             "balanced_accuracy": float(np.mean(list(self.recall.values()))),
             "worst_recall": min(self.recall.values()),
-            "majority_baseline": max(self.totals.values()) / self.samples,
-            "calibration_error": sum(map(abs, self._overconfidence)) / self.samples,
+            "majority_baseline": max(self.sizes.values()) / self.samples,
+            "calibration_error": sum(map(abs, self._overconfidence)) / self.totals.total(),
         }
 
     def describe(self) -> str:
@@ -103,12 +110,13 @@ class Evaluation:
                 "new data will give."
             )
         if self.skipped:
-            lines += [f"Skipped {len(self.skipped):,}:", *(f"  {problem}" for problem in self.skipped[:20])]
+            wrong = f", of which {self.unscored.total():,} count as wrong" if self.unscored else ""
+            lines += [f"Not scored: {len(self.skipped):,}{wrong}.", *(f"  {problem}" for problem in self.skipped[:20])]
         return "\n".join(lines)
 
 
 def evaluate(predictor: Predictor, data: str | Path, flags: TableFlags | None = None) -> Evaluation:
-    """A sample of a class that the model lacks counts as wrong. One that cannot be read is skipped."""
+    """A sample of a class that the model lacks counts as wrong. So does one that cannot be scored."""
     result, bundle = Evaluation(), predictor.bundle
     known = bundle.read(FINGERPRINTS) if FINGERPRINTS in bundle.manifest.files else b""
     trained_on = {known[at : at + FINGERPRINT_BYTES] for at in range(0, len(known), FINGERPRINT_BYTES)}
@@ -118,7 +126,9 @@ def evaluate(predictor: Predictor, data: str | Path, flags: TableFlags | None = 
             result.seen_in_training += fingerprint(item.value) in trained_on
         else:
             result.skipped.append(f"{item.id}: {item.error or NO_LABEL}")
-    if not result.samples:
+            if item.error and not isinstance(item.error, ShortStretchError):  # A remainder is no sample.
+                result.unscored[item.label or ""] += 1
+    if not result.totals:
         raise InputError(f"No sample of {data} can be scored. {' '.join(result.skipped[:1])}")
     if not set(result.totals) & set(predictor.labels):
         raise InputError(

@@ -37,7 +37,9 @@ def write_report(
     if result.seen_in_training:
         note += f" {result.seen_in_training:,} of them are training data, so these figures are too good."
     if result.skipped:
-        note += f" {len(result.skipped):,} more could not be read."
+        note += (
+            f" {len(result.skipped):,} could not be scored, and {result.unscored.total():,} of those count as wrong."
+        )
     charts = "".join(_chart(name, values) for name, values in (curves or {}).items() if values)
     mistakes = "".join(
         _figure(item, f"{item.label} \N{RIGHTWARDS ARROW} {predicted}, {confidence:.0%}", _short_id(item.id))
@@ -115,7 +117,7 @@ def _classes(result: Evaluation) -> str:
     precision = {label: f"{value:.1%}" for label, value in result.precision.items()}
     rows = "".join(
         f"<tr><th>{escape(label)}</th><td>{precision.get(label, '-')}</td><td>{recall:.1%}</td>"
-        f"<td>{result.totals[label]:,}</td></tr>"
+        f"<td>{result.sizes[label]:,}</td></tr>"
         for label, recall in result.recall.items()
     )
     return f"<table><tr><th>class</th><th>precision</th><th>recall</th><th>samples</th></tr>{rows}</table>"

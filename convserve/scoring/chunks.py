@@ -1,5 +1,6 @@
 """A job's items in chunks that can travel to another process. The same input always gives the same chunks."""
 
+import hashlib
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,13 +10,13 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from convserve.errors import InputError
+from convserve.errors import InputError, SourceError
 from convserve.items import Batch, File, Item, Signal
 from convserve.limits import MIB
 from convserve.reading.images import ImageFile
 from convserve.reading.options import ReadOptions
 from convserve.reading.sources import opened
-from convserve.scoring.inputs import Inputs
+from convserve.scoring.inputs import Inputs, state_of
 
 CHUNK_ITEMS = 256
 CHUNK_BYTES = MIB
@@ -29,6 +30,7 @@ class Chunk(NamedTuple):
 @dataclass
 class Chunker:
     inputs: Inputs
+    fingerprint: str  # The inputs had this one when the job began.
     options: ReadOptions
     skipped: int = 0
     """An earlier run has finished this many chunks."""
@@ -59,13 +61,16 @@ class Chunker:
 
     def _counted_files(self) -> Iterator[Item]:
         """The position moves within a large table or archive too."""
-        done = 0
+        done, digest = 0, hashlib.sha256()
         for item in self.inputs.files(self.options):
+            digest.update(state_of(item))
             done += item.value.size
             if item.value.size > CHUNK_BYTES and not self.inputs.source.is_left_unopened(item):
                 item.value = item.value._replace(open=partial(_Counted, item.value, self, done))
             yield item
             self.position = done
+        if digest.hexdigest() != self.fingerprint:
+            raise SourceError(f"The files in {self.inputs.source.shown} changed while they were read.")
 
     def _with_local_files(self, items: list[Item]) -> Iterator[Item]:
         """A worker on another machine reads from an object store by itself, but not from this disk."""

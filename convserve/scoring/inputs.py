@@ -48,13 +48,17 @@ class Inputs:
         """Return the files' total size, and a fingerprint that changes when any of them does."""
         digest, size = hashlib.sha256(), 0
         for item in self.files(ReadOptions()):
-            digest.update(f"{item.id}\0{item.value.size}\0{item.value.stamp}\0".encode(errors="surrogatepass"))
+            digest.update(state_of(item))
             size += item.value.size
         return size, digest.hexdigest()
 
     def _is_the_output(self, item: Item, output: File) -> bool:
         has_its_name = item.id.rpartition("/")[2] == self.output_name
         return has_its_name and (item.value.size, item.value.stamp) == (output.size, output.stamp)
+
+
+def state_of(file: Item) -> bytes:
+    return f"{file.id}\0{file.value.size}\0{file.value.stamp}\0".encode(errors="surrogatepass")
 
 
 def _holds_scores(file: File) -> bool:

@@ -66,9 +66,11 @@ def score(
     output, flags = str(output), TableFlags(**table)
     kind, inputs = kind_of(uris.shown(output)), Inputs.of(input, output, overwrite)
     bundle, (total_bytes, fingerprint) = Store(store).find(name), inputs.measure()
+    engine = (format, device) if ray else choose_engine(bundle, format, device)
     identity = {
         "the input": fingerprint,
         "an option": repr((flags, keep, top_k, all_probabilities, ReadOptions().limits)),
+        "the engine": repr(engine),
         "convserve's version": metadata.version("convserve"),
     }
     with open_journal(output) as journal:
@@ -78,7 +80,7 @@ def score(
         lone_name = f"{Path(inputs.source.path).name}:" if inputs.source.file else ""
         top_k = min(top_k, len(labels))
         layout = Output(kind, labels, bundle.version, options.windowed, kept, top_k, all_probabilities, lone_name)
-        chunker = Chunker(inputs, options, skipped=state.chunks)
+        chunker = Chunker(inputs, fingerprint, options, skipped=state.chunks)
         results = _results(Scorer(bundle.in_memory(), options, layout, device, format), chunker, ray, workers, say)
         journal.begin(state, layout.header())
 
@@ -86,8 +88,12 @@ def score(
             return max(chunker.position, journal.state.position), journal.state.rows
 
         with progress_bar(total_bytes, status, quiet=quiet), closing(results):
-            for scored in results:
-                journal.add(scored)
+            try:
+                for scored in results:
+                    journal.add(scored)
+            except ConvserveError:
+                journal.save()  # The cause may pass, and then the same command goes on from here.
+                raise
         if not (state := journal.state).rows:
             raise InputError(f"There are no samples in {inputs.source.shown}.")
         journal.publish(layout)

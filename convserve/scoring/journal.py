@@ -50,7 +50,7 @@ class Journal:
 
     def begin(self, state: State, header: bytes) -> None:
         self.state = state
-        self._save()  # before the rows of another job are cut off
+        self.save()  # before the rows of another job are cut off
         self._file.truncate(state.bytes)
         if not state.chunks:
             state.bytes = self._file.write(header)
@@ -69,10 +69,10 @@ class Journal:
             }
         )
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
-            self._save()
+            self.save()
 
     def publish(self, output: Output) -> None:
-        self._save()
+        self.save()
         finished = self._folder / "rows"
         if output.kind == "parquet":
             output.write_parquet(finished, finished := self._folder / "rows.parquet")
@@ -85,7 +85,7 @@ class Journal:
             finished.replace(self._output)
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _save(self) -> None:
+    def save(self) -> None:
         self._file.flush()
         os.fsync(self._file.fileno())
         write_durably(self._folder / "state.json", self.state.model_dump_json().encode())

@@ -224,11 +224,11 @@ def test_a_resumed_job_keeps_its_version_when_the_default_moves(
     assert not list(tmp_path.glob(".*"))
 
 
-@pytest.mark.parametrize("change", ["the input", "the model", "an option"])
+@pytest.mark.parametrize("change", ["the input", "the model", "an option", "the engine"])
 def test_a_change_is_noticed(change, interrupt, folder, own_store, tmp_path, capsys):
     source = shutil.copytree(folder, tmp_path / "in")
     interrupt("digits", source, tmp_path / "out.csv", store=own_store)
-    name, options = "digits", {"top_k": 2} if change == "an option" else {}
+    name, options = "digits", {"an option": {"top_k": 2}, "the engine": {"format": "torchscript"}}.get(change, {})
     if change == "the input":  # with the same size and modification time
         first = source / "0/000.png"
         before = first.stat()

@@ -37,6 +37,8 @@ def read_parquet(stream: IO[bytes], item: Item, _: ReadOptions) -> list[Item]:
                     yield _block(batch, range(done + 1, done + len(batch) + 1))
                     done += len(batch)
         except (pyarrow.ArrowException, OSError) as error:
+            if getattr(error, "errno", None):  # The disk failed, and not the file.
+                raise
             raise InputError(f"The Parquet file is damaged ({error}).") from None
 
     table = Table.of_blocks(names, blocks())

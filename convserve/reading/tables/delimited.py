@@ -15,12 +15,20 @@ import simdjson
 from convserve.errors import InputError, LimitError, shorten
 from convserve.items import Array, Item
 from convserve.reading.options import ReadOptions, unusable
-from convserve.reading.tables.cells import COMMA_DECIMAL, COMMA_THOUSANDS, is_number
+from convserve.reading.tables.cells import COMMA_DECIMAL, COMMA_THOUSANDS, UNDECODABLE, is_number
 from convserve.reading.tables.header import HEAD_ROWS, SUMMARY, table_with_header
-from convserve.reading.tables.table import BLOCK_CELLS, MAX_COLUMNS, NoRowsError, ParsedBlock, Row, Table, up_to_damage
+from convserve.reading.tables.table import (
+    BLOCK_CELLS,
+    MAX_COLUMNS,
+    NoRowsError,
+    ParsedBlock,
+    Row,
+    Table,
+    not_utf8,
+    up_to_damage,
+)
 
 NUMBER = re.compile(r"\s*-?(0|[1-9]\d*)([.,]\d+)?([eE][-+]?\d+)?\s*")
-UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
 SEPARATORS = "\t;|,"  # the comma is last because it may be a decimal mark beside any of the others
 LONGEST_LINE = 32 * MAX_COLUMNS
 MOST_LINES_IN_A_ROW = 200
@@ -42,10 +50,10 @@ def read_delimited(stream: IO[bytes], item: Item, options: ReadOptions) -> Itera
 
 
 def text_lines(stream: IO[bytes]) -> Iterator[str]:
-    """Bytes that are no UTF-8 refuse the file if they come early, and otherwise only their own line."""
+    """A byte that is no UTF-8 becomes a replacement character, which matters only in a cell that is used."""
     with io.TextIOWrapper(stream, "utf-8-sig", "replace", newline="") as text:
         for line in islice(text, HEAD_ROWS):
-            if UNDECODABLE in line:
+            if "\0" in line.strip("\0"):  # A logger that loses power leaves a run of these at the end.
                 raise InputError(
                     "The content is neither UTF-8 text nor a format that convserve reads. Save a table as "
                     "'CSV UTF-8' and an image as PNG, JPEG, BMP, GIF, WebP or TIFF."
@@ -54,13 +62,32 @@ def text_lines(stream: IO[bytes]) -> Iterator[str]:
         yield from text
 
 
-def _table(lines: Iterator[str], options: ReadOptions) -> Table:
+def rows_of_text(stream: IO[bytes], name: str) -> Iterator[list[str]]:
+    """Split a table of words, in which no line may be lost."""
+    lines, separator = _with_separator(text_lines(stream))
+    for line, cells in _split(lines, separator):
+        if isinstance(cells, InputError):
+            raise cells.at(name)
+        for row in cells.cells.tolist() if isinstance(cells, ParsedBlock) else [cells]:
+            words = list(map(str, row))
+            if UNDECODABLE in "".join(words):
+                raise not_utf8(f"Line {line} of {name}")
+            yield words
+
+
+def _with_separator(lines: Iterator[str]) -> tuple[Iterator[str], str | None]:
     head = list(islice(lines, HEAD_ROWS))
     separator = _separator([line.rstrip().removesuffix(";") for line in head if line.strip()])
     lines = chain(_uncommented(head, separator), lines)
-    if separator == "," and any(line.rstrip().endswith(";") for line in head[-2:]):  # some loggers end each line so
+    if separator == "," and any(line.rstrip().endswith(";") for line in head[-2:]):  # Some loggers end each line so.
         lines = (line.rstrip().removesuffix(";") + "\n" for line in lines)
+    return lines, separator
+
+
+def _table(lines: Iterator[str], options: ReadOptions) -> Table:
+    lines, separator = _with_separator(lines)
     table = table_with_header(_split(lines, separator), options)
+    table.is_text = True
     cells = [cell.strip() for cell in table.head.cells.flat[:20_000] if isinstance(cell, str) and "," in cell]
     table.decimal_comma = any(
         COMMA_DECIMAL.fullmatch(cell) and (separator == ";" or not COMMA_THOUSANDS.fullmatch(cell)) for cell in cells
@@ -128,8 +155,6 @@ def _next_row(
 ) -> tuple[list[str] | str, int]:
     """Return the cells or the fault, and how many lines they took. A stray quote costs only its own line."""
     taken = [group.popleft().removeprefix("\ufeff")]  # files joined end to end each bring their mark
-    if UNDECODABLE in taken[0]:
-        return "is not UTF-8 text. Save the table as 'CSV UTF-8'.", 1
     if separator is None:
         return taken[0].split(), 1
     if '"' not in taken[0] and " " not in taken[0]:

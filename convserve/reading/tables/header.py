@@ -1,9 +1,10 @@
 """Finding the header and the data among the rows of a text file or a sheet, as people save them."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, takewhile
+from itertools import chain, dropwhile, takewhile
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from convserve.items import Array
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.cells import is_missing, is_number, number, text
 from convserve.reading.tables.layout import LABEL, key, listed
-from convserve.reading.tables.table import ParsedBlock, Row, Table
+from convserve.reading.tables.table import EmptyRowError, ParsedBlock, Row, Table
 
 HEAD_ROWS = 50
 JUDGED_COLUMNS = 64
@@ -25,20 +26,38 @@ Cells = Sequence[object]
 
 
 def table_with_header(rows: Iterable[Row], options: ReadOptions) -> Table:
-    filled = (row for row in rows if not (isinstance(row[1], list) and _is_decoration(row[1])))
-    head = list(islice(filled, HEAD_ROWS))
-    readable = [(line, cells) for line, cells in head if isinstance(cells, list)]
+    rest = (row for row in rows if not (isinstance(row[1], list) and _is_decoration(row[1])))
+    head: list[Row] = []
+    filled: list[Row] = []
+    while len(filled) < HEAD_ROWS and (row := next(rest, None)):
+        head.append(row)
+        filled += [] if _is_empty(row[1]) else [row]
+    readable = [(line, cells) for line, cells in filled if isinstance(cells, list)]
     header_at, data_at = _Head([_judged(cells) for _, cells in readable], _expected_names(options)).locate()
+    header = None if header_at is None else readable[header_at][1]
+    data = [cells for _, cells in readable[data_at:]]
     above = readable[data_at - 1][0] if data_at else 0
-    body = chain((row for row in head if row[0] > above), filled)
-    if header_at is None:
+    has_only_a_title = data_at and header is None
+    body: Iterator[Row] = chain((row for row in head if row[0] > above), rest)
+    if has_only_a_title:
+        body = dropwhile(lambda row: _is_empty(row[1]), body)
+    width = len(_trimmed(header or max(data, key=len, default=[])))
+    # In one column, a spreadsheet writes an empty cell as a blank line. So does a file with every line doubled.
+    is_double_spaced = len(head) >= 2 * len(filled) - 1
+    least_cells = 0 if width == 1 and not is_double_spaced else width
+    if header is None:
+        body = _with_empty_rows_as_faults(body, least_cells, None)
         return Table.of_rows(None, ((line, _trimmed(row) if isinstance(row, list) else row) for line, row in body))
-    header = readable[header_at][1]
-    return Table.of_rows([text(cell) for cell in _trimmed(header)], _under_header(body, header))
+    body = _with_empty_rows_as_faults(_without_total(_with_odd_blocks_split(body, header), data), least_cells, header)
+    return Table.of_rows([text(cell) for cell in _trimmed(header)], (_fitted_to(row, width) for row in body))
+
+
+def _is_empty(cells: object) -> bool:
+    return isinstance(cells, list) and all(isinstance(cell, str) and not cell.strip(" \t\0") for cell in cells)
 
 
 def _is_decoration(cells: Cells) -> bool:
-    """An empty row, a rule and a comment hold no data."""
+    """A rule and a comment hold no data."""
     for cell in cells:
         if not isinstance(cell, str):
             return False
@@ -47,7 +66,7 @@ def _is_decoration(cells: Cells) -> bool:
                 return False
             is_rule = bool(RULE.fullmatch(cell)) and not any(map(is_number, cells))
             return is_rule or (cell.startswith("# ") and len(_trimmed(cells)) == 1)
-    return True
+    return False
 
 
 def _judged(cells: Cells) -> Cells:
@@ -172,26 +191,68 @@ def _is_monotonic(values: Array) -> bool:
     return bool((values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all())
 
 
-def _under_header(body: Iterable[Row], header: Cells) -> Iterator[Row]:
-    width = len(_trimmed(header))
-    waiting: Row | None = None  # held back, since only the last row can be a total
-    for line, cells in _with_odd_blocks_split(body, header):
-        if cells == header:  # files joined end to end
-            continue
-        if waiting:
-            yield waiting
-        if isinstance(cells, InputError | ParsedBlock) or len(cells) == width:
-            waiting = line, cells
-        elif len(cells) > width >= len(_trimmed(cells)):
-            waiting = line, cells[:width]
+def _with_empty_rows_as_faults(body: Iterable[Row], least_cells: int, header: Cells | None) -> Iterator[Row]:
+    """A row whose cells are all empty is a sample or a step that is missing, unless no data follows it."""
+    empty_lines: list[int] = []
+    for line, cells in body:
+        if isinstance(cells, list) and _is_empty(cells):
+            empty_lines += [line] if len(cells) >= least_cells else []
+        elif cells == header:  # These are files joined end to end.
+            empty_lines = []
         else:
-            cause = " A decimal comma needs quotes, or ';' between the cells." if len(cells) > width else ""
-            waiting = (
-                line,
-                InputError(f"Line {line} has {len(cells)} cells, but the header has {width}.{cause}"),
-            )
-    if waiting and not (isinstance(waiting[1], list) and SUMMARY.fullmatch(text(waiting[1][0]))):
-        yield waiting
+            if empty_lines:
+                yield from ((empty, EmptyRowError(f"Line {empty} has only empty cells.")) for empty in empty_lines)
+                empty_lines = []
+            yield line, cells
+
+
+def _without_total(body: Iterable[Row], first_rows: list[list[object]]) -> Iterator[Row]:
+    """A last row called a total is one if it adds up or is no whole sample. Otherwise "sum" is a label or an id."""
+    numeric = [column for column, cell in enumerate(first_rows[0] if first_rows else ()) if column and is_number(cell)]
+    is_a_class = sum(_is_called_total(cells) for cells in first_rows) > 1
+    checked, total, size = numeric[len(numeric) // 2] if numeric else 0, 0.0, 0.0
+    held: list[Row] = []
+    for row in body:
+        if held and _is_empty(row[1]):
+            held.append(row)
+            continue
+        if _is_called_total(row[1]):
+            held, passed = [row], held
+        else:
+            held, passed = [], [*held, row]
+        for _, cells in passed:
+            value = _sum_in_column(cells, checked)
+            total, size = total + value, size + value * value
+        yield from passed
+    if held and isinstance(cells := held[0][1], list):
+        # Each cell may have been rounded when it was saved.
+        adds_up = abs(_sum_in_column(cells, checked) - total) <= 1e-3 * abs(total) + 5e-3 * math.sqrt(size)
+        is_incomplete = not all(column < len(cells) and is_number(cells[column]) for column in numeric)
+        if not (adds_up or (is_incomplete and not is_a_class)):
+            yield held[0]
+
+
+def _is_called_total(cells: object) -> bool:
+    return isinstance(cells, list) and bool(cells and isinstance(cells[0], str) and SUMMARY.fullmatch(cells[0].strip()))
+
+
+def _sum_in_column(cells: object, column: int) -> float:
+    value = math.nan
+    if isinstance(cells, ParsedBlock) and column in cells.parsed:
+        value = float(cells.values[:, cells.parsed.index(column)].sum())
+    elif isinstance(cells, list) and column < len(cells):
+        value = number(cells[column], decimal_comma="," in str(cells[column]))
+    return value if math.isfinite(value) else 0.0
+
+
+def _fitted_to(row: Row, width: int) -> Row:
+    line, cells = row
+    if isinstance(cells, InputError | ParsedBlock) or len(cells) == width:
+        return row
+    if len(_trimmed(cells)) <= width < len(cells):
+        return line, cells[:width]
+    cause = " A decimal comma needs quotes, or ';' between the cells." if len(cells) > width else ""
+    return line, InputError(f"Line {line} has {len(cells)} cells, but the header has {width}.{cause}")
 
 
 def _with_odd_blocks_split(body: Iterable[Row], header: Cells) -> Iterator[Row]:

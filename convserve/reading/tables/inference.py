@@ -6,9 +6,9 @@ import numpy as np
 
 from convserve.errors import InputError, LayoutError, shorten
 from convserve.reading.options import ReadOptions
-from convserve.reading.tables.cells import is_missing, is_number, numbers, text
+from convserve.reading.tables.cells import UNDECODABLE, is_missing, is_number, numbers, text
 from convserve.reading.tables.layout import Layout, assign_roles, guess_label, holds_text, listing
-from convserve.reading.tables.table import Table
+from convserve.reading.tables.table import Table, not_utf8
 from convserve.store.contract import Column, Columns, RowMeaning
 
 WIDE = 16  # this many columns are more likely the steps of one signal than a sensor's channels
@@ -92,7 +92,7 @@ def _named_like_channels(table: Table, layout: Layout) -> bool:
 
 
 def _mean_run(table: Table, column: int | None) -> float:
-    values = np.array([text(cell) for cell in table.head.cells[:, column]])
+    values = np.array([text(cell) for cell in table.head.cells[:, column] if cell is not None] or [""])
     return len(values) / (1 + int((values[1:] != values[:-1]).sum()))
 
 
@@ -100,6 +100,8 @@ def _stored(table: Table, layout: Layout) -> Columns:
     def name(index: int) -> Column:
         return table.names[index] if table.names else index
 
+    if table.is_text and (unreadable := [c for c in layout.features if UNDECODABLE in str(name(c))]):
+        raise LayoutError(str(not_utf8(f"The name of {table.column(unreadable[0])}")))
     if len(set(map(name, layout.features))) < len(layout.features):
         raise LayoutError(f"Two columns have the same name. Rename one. {listing(table)}")
     return Columns(

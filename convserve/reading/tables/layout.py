@@ -14,11 +14,14 @@ import numpy as np
 from convserve.errors import InputError, shorten, some
 from convserve.items import Item, Signal
 from convserve.reading.options import ReadOptions
-from convserve.reading.tables.cells import is_missing, is_number, number, text
+from convserve.reading.tables import clock
+from convserve.reading.tables.cells import is_missing, is_number, number, numbers, text
 from convserve.reading.tables.table import Table
 from convserve.store.contract import Column, Columns, ImageContract, RowMeaning
 
 GROUPED = "group:"  # This marks a group that comes from the --group column.
+JUDGED_COLUMNS = 200
+NUMBERED = re.compile(r"(?!lag)([^\W\d]*)[ _]?(\d{1,7})", re.I)
 LABEL = re.compile(r"labels?|class(es)?|target|category|activity|gesture|(class|label|activity)_?(name|label)")
 COUNTER = re.compile(r"|index|idx|unnamed_\d+|row|step|frame|index_level_\d+")
 ID = re.compile(
@@ -39,6 +42,7 @@ class Layout:
     label: int | None = None
     ids: list[int] = field(default_factory=list)
     time: int | None = None
+    date: int | None = None  # It goes with a time column that holds only clock times.
     group: int | None = None
     kept: list[int] = field(default_factory=list)
     ids_are_flagged: bool = False
@@ -48,7 +52,10 @@ class Layout:
     """This is set if the layout was inferred, and a model must remember it."""
 
     def roles(self) -> set[int | None]:
-        return {self.label, self.time, self.group, *self.ids}
+        return {self.label, self.time, self.date, self.group, *self.ids}
+
+    def text_columns(self) -> list[int]:
+        return [column for column in (self.label, self.group, *self.ids, *self.kept) if column is not None]
 
     def set_label(self, column: int) -> None:
         self.label = column
@@ -133,7 +140,10 @@ def assign_roles(table: Table, options: ReadOptions, needs_label: bool) -> Layou
     elif table.names and stored and stored.width is None:
         layout.features = _find_features(table, finder, stored)
     stored = stored or Columns(rows="samples", features=())
-    layout.label = finder.flagged("--label", flags.label) if flags.label else finder.named(stored.label)
+    is_pattern = flags.label and "(" in flags.label and not needs_label and finder.named(flags.label) is None
+    layout.label = (
+        finder.flagged("--label", flags.label) if flags.label and not is_pattern else finder.named(stored.label)
+    )
     layout.time = finder.flagged("--time", flags.time) if flags.time else finder.named(stored.time)
     layout.ids = [finder.flagged("--id", column) for column in listed(flags.id)] or [
         index for index in map(finder.named, stored.ids) if index is not None
@@ -147,6 +157,7 @@ def assign_roles(table: Table, options: ReadOptions, needs_label: bool) -> Layou
     untaken = [(index, name) for index, name in enumerate(table.names or ()) if index not in taken]
     free = {index: name for index, name in untaken if not (has_role(name) and _is_measurement(table, index, name))}
     _assign_by_name(layout, free, needs_label)
+    _assign_clock_by_content(table, layout, options)
     if not layout.features:
         aside = layout.roles() | {index for index, name in free.items() if has_role(name)}
         layout.features = [index for index in range(table.width) if index not in aside]
@@ -180,6 +191,26 @@ def _assign_by_name(layout: Layout, free: dict[int, str], needs_label: bool) -> 
         clocks = [index for index, name in keys.items() if TIME.fullmatch(name)]
         layout.time = min(clocks, key=lambda index: keys[index] == "date", default=None)
     layout.ids = layout.ids or [index for index, name in free.items() if name and is_id(name)]
+
+
+def _assign_clock_by_content(table: Table, layout: Layout, options: ReadOptions) -> None:
+    """The checks on order and rate must hold whatever the time column is called."""
+    taken = {layout.label, layout.time, layout.group, *layout.ids, *layout.features}
+    spare = [column for column in range(min(table.width, JUDGED_COLUMNS)) if column not in taken]
+    some_row = table.head.cells[len(table.head.cells) // 2]
+    dated = [c for c in spare if c < len(some_row) and not is_number(some_row[c]) and clock.holds_dates(table, c)]
+    if layout.time is not None and dated and not options.flags.time and not varies(table, layout.time):
+        dated, layout.time = [layout.time, *dated], None  # It is the day, and another column has the clock.
+    if layout.time is None and dated:
+        layout.time = max(dated, key=lambda column: len(set(map(str, table.head.cells[:, column]))))
+    elif (
+        layout.time is None
+        and layout.features
+        and (options.windowed or (options.columns and options.columns.rows == "steps"))
+    ):
+        layout.time = next((column for column in spare if clock.ticks_like_a_clock(table, column)), None)
+    if layout.time is not None and dated and clock.holds_clock_times(table, layout.time):
+        layout.date = next((c for c in dated if c != layout.time and not clock.holds_clock_times(table, c)), None)
 
 
 def holds_text(table: Table, column: int) -> bool:
@@ -256,9 +287,37 @@ def bind_layout(table: Table, options: ReadOptions, needs_label: bool, source: s
             f"The model was trained without column names, so it cannot bind keys. {listing(table)} {takes}"
             'Send a JSON array, bare or under "data".'
         )
+    if not by_name:
+        layout.features = _in_numbered_order(table, layout.features)
+        _check_first_feature(table, layout)
     layout.rows = options.flags.rows or (stored.rows if stored and by_name else _rows(table, layout, options))
     layout.open_ended = not (table.names or by_name or layout.label or any(layout.kept)) and layout.rows == "samples"
     return layout
+
+
+def _in_numbered_order(table: Table, features: list[int]) -> list[int]:
+    """Names such as pixel0 to pixel783 say where each column belongs, in whatever order they come."""
+    matches = [NUMBERED.fullmatch(table.names[column]) for column in features] if table.names else []
+    by_number = {int(match[2]): column for match, column in zip(matches, features, strict=False) if match}
+    if len(by_number) != len(features) or len({match[1].casefold() for match in matches if match}) != 1:
+        return features
+    is_a_run = min(by_number) <= 1 and max(by_number) - min(by_number) + 1 == len(features)
+    return [by_number[index] for index in sorted(by_number)] if is_a_run else features
+
+
+def _check_first_feature(table: Table, layout: Layout) -> None:
+    """Without a header, an index or a clock could pass for the first value of each row."""
+    if table.names or len(layout.features) < 2 or len(table.head.cells) < 8:
+        return
+    with np.errstate(invalid="ignore"):
+        steps = np.diff(numbers(table.head.cells[:200, layout.features[:2]], table.decimal_comma), axis=0)
+        is_alone_in_rising = (steps[:, 0] > 0).all() and (steps[:, 1] <= 0).any()
+        is_even = np.ptp(steps[:, 0]) <= 0.01 * steps[0, 0]
+    if is_alone_in_rising and (is_even or len(steps) >= 100):
+        raise InputError(
+            f"The table has no header, and its {table.column(layout.features[0])} only counts upwards, like an id or "
+            "a time. Add a header, or say what it is with --id, --time or --channels."
+        )
 
 
 def _by_position(table: Table, stored: Columns, options: ReadOptions, needs_label: bool) -> Layout | None:
@@ -282,6 +341,7 @@ def _by_position(table: Table, stored: Columns, options: ReadOptions, needs_labe
         label=given.label if flags.label or lacks_label else label,
         ids=given.ids or placed(stored.ids),
         time=given.time if flags.time else next(iter(placed([stored.time])), None),
+        date=given.date,
         group=given.group,
         kept=given.kept,
     )

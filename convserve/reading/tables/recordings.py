@@ -18,9 +18,10 @@ from convserve.errors import InputError, LayoutError
 from convserve.items import Array, Item, Signal
 from convserve.limits import MIB
 from convserve.reading.options import ReadOptions
-from convserve.reading.tables.cells import is_number, numbers, seconds, spelling, text
+from convserve.reading.tables import clock
+from convserve.reading.tables.cells import is_number, numbers, spelling, text
 from convserve.reading.tables.layout import COUNTER, GROUPED, Layout, key
-from convserve.reading.tables.table import Block, Places, Table
+from convserve.reading.tables.table import Block, EmptyRowError, Places, Table
 from convserve.store.contract import SignalContract
 
 SEGMENT_BLOCKS = 4
@@ -61,7 +62,7 @@ def read_recordings(table: Table, layout: Layout, item: Item, options: ReadOptio
         for index, recording in enumerate(recordings):
             id = f"{item.id}:{recording.name}" if item.id and recording.name else item.id
             whole = replace(item, id=id, place=(*item.place, index) if is_listed else item.place)
-            yield from _recording_items(log, recording, _loaded(recording, spool), whole, options)
+            yield from _recording_items(log, recording, log.oldest_first(recording, spool), whole, options)
 
 
 def _recording_items(
@@ -97,7 +98,7 @@ def _stretches(log: "_Log", steps: Steps, item: Item, is_windowed: bool) -> Iter
         )
     times = log.times(steps)
     if is_windowed and times is not None and np.mean(np.diff(times, prepend=-np.inf) < 0) > 0.25:
-        raise InputError("Time runs backwards. Sort the rows oldest first, or name an id with --id.")
+        raise InputError("Time often goes back. Sort the rows oldest first, or name an id with --id.")
     for start, end in pairwise([0, *cuts, len(steps.lines)]):
         stretch = log.item(item, steps.take(slice(start, end)))
         if is_windowed:
@@ -128,16 +129,21 @@ class _Log:
         self._cell_columns = layout.kept + ([] if layout.time is None else [layout.time])
         self._word_columns = [column for column in (layout.label, layout.group, *layout.ids) if column is not None]
         self._has_dates = layout.time is not None and not any(map(is_number, table.head.cells[:20, layout.time]))
+        self._lacks_days = self._has_dates and layout.date is None and clock.holds_clock_times(table, layout.time or 0)
         self._unreadable_times, self._time_travelled = np.zeros((2, 1 + self._has_dates))
 
     def segments(self) -> Iterator[Steps]:
-        blocks, words_above = self._table.blocks(), np.full(len(self._word_columns), "", object)
+        blocks, words_above = (
+            self._table.blocks(self._layout.text_columns()),
+            np.full(len(self._word_columns), "", object),
+        )
         while segment := list(islice(blocks, SEGMENT_BLOCKS)):
             parts = []
             for block in segment:
                 parts.append(self._steps(block, words_above))
-                words_above = parts[-1].words[-1]
-            yield _joined(parts)
+                words_above = parts[-1].words[-1] if len(parts[-1].lines) else words_above
+            if len((steps := _joined(parts)).lines):
+                yield steps
 
     def sort_into(self, spool: IO[bytes]) -> list[Recording]:
         """Return the recordings in the order of their first rows."""
@@ -167,7 +173,19 @@ class _Log:
         """Only the steps between rows matter, so 01/02 is whichever date keeps the log in one piece."""
         if self._layout.time is None:
             return None
-        return steps.times[:, np.lexsort([self._time_travelled, self._unreadable_times])[0]]
+        times = steps.times[:, np.lexsort([self._time_travelled, self._unreadable_times])[0]]
+        return clock.past_midnight(times) if self._lacks_days else times
+
+    def oldest_first(self, recording: Recording, spool: IO[bytes]) -> Iterator[Steps]:
+        """Dashboards and databases export the newest row first."""
+        first = _loaded(recording.parts[0], spool)
+        times = self.times(first)
+        with np.errstate(invalid="ignore"):
+            moves = np.zeros(0) if times is None else np.diff(times)
+        falls, rises = np.count_nonzero(moves < 0), np.count_nonzero(moves > 0)
+        if falls > 9 * rises and falls > 1:
+            return (_loaded(part, spool).take(slice(None, None, -1)) for part in reversed(recording.parts))
+        return (_loaded(part, spool) for part in recording.parts)
 
     def labels(self, steps: Steps) -> Array | None:
         return None if self._layout.label is None else steps.words[:, 0]
@@ -198,6 +216,8 @@ class _Log:
         )
         for at, column in enumerate(self._cell_columns):
             cells[:, at] = block.column(column)
+        if layout.date is not None:
+            cells[:, -1] = clock.with_dates(block.column(layout.date), cells[:, -1])
         for at, column in enumerate(self._word_columns):
             words[:, at] = list(map(sys.intern, map(text, block.column(column))))
         for row in sorted(block.faults):  # A broken line stays in its recording, and fails it there.
@@ -207,9 +227,22 @@ class _Log:
             times = np.empty((height, 0))
         else:
             times = (
-                seconds(cells[:, -1]) if self._has_dates else block.numbers([layout.time], self._table.decimal_comma)
+                clock.seconds(cells[:, -1])
+                if self._has_dates
+                else block.numbers([layout.time], self._table.decimal_comma)
             )
-        return Steps(values, np.asarray(block.lines), times, cells, words)
+        steps = Steps(values, np.asarray(block.lines), times, cells, words)
+        spacers = self._spacers(block, words)
+        return steps.take(np.delete(np.arange(height), spacers)) if spacers else steps
+
+    def _spacers(self, block: Block, words: Array) -> list[int]:
+        """An empty row is no missing step where a clock would show that, or where it parts two recordings."""
+        spacers: list[int] = []
+        for row in sorted((row for row, fault in block.faults.items() if type(fault) is EmptyRowError), reverse=True):
+            is_before_a_change = row + 1 < len(words) and (words[row] != words[row + 1]).any()
+            if self._layout.time is not None or is_before_a_change or spacers[-1:] == [row + 1]:
+                spacers.append(row)
+        return spacers
 
     def _weigh_readings(self, times: Array) -> None:
         if self._has_dates:
@@ -234,10 +267,13 @@ class _Log:
 
     def _is_counter(self, column: int, steps: Steps) -> bool:
         """A column that numbers the rows is an id, but does not make recordings."""
+        moves = np.diff(numbers(steps.words[:1000, self._word_columns.index(column)], decimal_comma=False))
+        if self._layout.time is None and len(moves) >= 7 and (moves == -1).all():
+            raise InputError(f"The rows seem to run newest first: {self._table.column(column)} counts down. Sort them.")
         if self._table.names and COUNTER.fullmatch(key(self._table.names[column])):
             return True
         # A packet number wraps around. So do the ids of interleaved recordings, but their rows share their times.
-        rises = np.diff(numbers(steps.words[:1000, self._word_columns.index(column)], decimal_comma=False)) == 1
+        rises = moves == 1
         share_times = self._layout.time is not None and 4 * len(np.unique(steps.times[:, 0])) < 3 * len(steps.times)
         return bool(4 * rises.sum() >= 3 * len(rises) and not share_times and not self._layout.ids_are_flagged)
 
@@ -256,11 +292,12 @@ def _codes(values: Array) -> Array:
     return np.array([seen.setdefault(value, len(seen)) for value in values.tolist()])
 
 
-def _loaded(recording: Recording, spool: IO[bytes]) -> Iterator[Steps]:
-    for part in recording.parts:
-        if isinstance(part, int):
-            spool.seek(part)
-        yield pickle.load(spool) if isinstance(part, int) else part
+def _loaded(part: Steps | int, spool: IO[bytes]) -> Steps:
+    if isinstance(part, Steps):
+        return part
+    spool.seek(part)
+    steps: Steps = pickle.load(spool)
+    return steps
 
 
 def _joined(parts: list[Steps]) -> Steps:

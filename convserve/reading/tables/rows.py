@@ -45,7 +45,7 @@ def read_table(table: Table, item: Item, options: ReadOptions) -> Iterator[Item]
 
 def _sample_rows(table: Table, layout: Layout, item: Item, options: ReadOptions) -> Iterator[Item]:
     """Each row is a sample, with a number in each cell."""
-    blocks = table.blocks(ragged=layout.open_ended)
+    blocks = table.blocks(layout.text_columns(), ragged=layout.open_ended)
     head = list(islice(blocks, 2 if len(table.head.lines) == 1 else 1))
     is_alone = sum(len(block.lines) for block in head) == 1 and "samples" not in table.always_listed
     shape, first = options.contract.shape if options.contract else (0,), 0
@@ -84,6 +84,8 @@ def _packed_columns(table: Table) -> tuple[list[int], list[int]]:
         return [], []
 
     def holds_files(name: str, cells: Array) -> bool:
+        if any(isinstance(cell, dict) and "b64" in cell for cell in cells):
+            return True
         if not table.ordered and key(name) in ENCODED_NAMES:
             return any(
                 isinstance(cell, dict) or (isinstance(cell, str) and len(cell) > SMALLEST_FILE) for cell in cells

@@ -11,7 +11,7 @@ import numpy as np
 
 from convserve.errors import DAMAGE, InputError, shorten
 from convserve.items import Array
-from convserve.reading.tables.cells import numbers
+from convserve.reading.tables.cells import UNDECODABLE, numbers
 
 BLOCK_CELLS = 200_000
 MAX_COLUMNS = 1_000_000
@@ -21,6 +21,10 @@ T = TypeVar("T")
 
 class NoRowsError(InputError):
     """There is at most a header."""
+
+
+class EmptyRowError(InputError):
+    """A row between others has cells, but nothing in them."""
 
 
 class Block:
@@ -84,6 +88,7 @@ class Table:
     decimal_comma: bool = False
     ordered: bool = True  # the keys of a JSON object have no order to bind by
     row_word: str = "line"
+    is_text: bool = False  # Bytes that were no UTF-8 stand in its cells as replacement characters.
     always_listed: set[str] = field(default_factory=set)
     """With one of these meanings of a row, even one sample is answered with a list."""
 
@@ -95,8 +100,11 @@ class Table:
         counts = np.bincount(_lengths(self.head.cells))
         return max(1, len(counts) - 1 - int(counts[::-1].argmax()))
 
-    def blocks(self, ragged: bool = False) -> Iterator[Block]:
-        """Each is at least `width` wide. Unless rows may be `ragged`, a longer row is a fault."""
+    def blocks(self, text_columns: Sequence[int] = (), ragged: bool = False) -> Iterator[Block]:
+        """Each is at least `width` wide. Unless rows may be `ragged`, a longer row is a fault.
+
+        So is one with a bad byte in the columns whose text is used.
+        """
         for block in chain([self.head], self.rest):
             if block.width < self.width:
                 padding = np.full((len(block.lines), self.width - block.width), None)
@@ -104,6 +112,10 @@ class Table:
             elif block.width > self.width and not ragged:
                 for row in np.flatnonzero(_lengths(block.cells) > self.width).tolist():
                     block.faults[row] = InputError(f"Line {block.lines[row]} has more cells than the others.")
+            for column in text_columns if self.is_text and type(block) is Block else ():
+                for row, cell in enumerate(block.column(column).tolist()):
+                    if cell and UNDECODABLE in cell:
+                        block.faults[row] = not_utf8(f"Line {block.lines[row]}, {self.column(column)},")
             yield block
 
     def column(self, index: int) -> str:
@@ -171,6 +183,10 @@ def up_to_damage(lines: Iterator[T]) -> Iterator[Iterator[T]]:
             raise
     if damage:
         raise damage[0]
+
+
+def not_utf8(place: str) -> InputError:
+    return InputError(f"{place} is not UTF-8 text. Save the table as 'CSV UTF-8'.")
 
 
 def _column(names: list[str] | None, index: int) -> str:

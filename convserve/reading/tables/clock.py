@@ -1,0 +1,132 @@
+"""Dates and clock times as loggers, Java and spreadsheets spell them, and which columns hold them."""
+
+import math
+import re
+import unicodedata
+from datetime import UTC, date, datetime, time, timedelta
+from functools import lru_cache
+
+import numpy as np
+
+from convserve.items import Array
+from convserve.reading.tables.cells import is_missing, numbers
+from convserve.reading.tables.table import Table
+
+DAY = 86400
+EPOCH, LEAP_YEAR = datetime(1970, 1, 1, tzinfo=UTC), datetime(1972, 1, 1, tzinfo=UTC)
+ELAPSED = re.compile(r"(?:(\d{1,5}) days?,? )?(?:(\d{1,5}):)?(\d{1,2}):(\d\d(?:[.,]\d+)?)")
+CLOCK = re.compile(r":?(?<!\d)(\d{1,2}):(\d\d)(?::(\d\d(?:[.,:]\d+)?))?")
+ONLY_A_CLOCK = re.compile(rf"{CLOCK.pattern}\s*([ap]\.?m\.?)?", re.I)
+DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d[-/. ]*[a-z]{3,9}[-/., ]*\d|[a-z]{3,9}\.? +\d{1,2},? \d", re.I)
+BRACKETS = re.compile(r"^\[|(\[[\w/+-]+)?\]$")  # Logs put them around a time, and Java around a zone's name.
+JUDGED_CELLS = 20
+
+
+def seconds(cells: Array) -> Array:
+    """Read dates and clock times as [cell, reading]: with the day before the month, and with the month first."""
+    return np.array([_seconds(cell) for cell in cells.tolist()], np.float64).reshape(-1, 2)
+
+
+def holds_dates(table: Table, column: int) -> bool:
+    """A column of clock times counts too."""
+    cells = _first_cells(table, column)
+    dated = [cell for cell in cells if isinstance(cell, date | time | timedelta) or _looks_dated(cell)]
+    return 2 * sum(not all(map(math.isnan, _seconds(cell))) for cell in dated) > len(cells)
+
+
+def holds_clock_times(table: Table, column: int) -> bool:
+    """Such cells have no date, so they begin again at midnight."""
+    cells = _first_cells(table, column)
+    found = [
+        isinstance(cell, time) or (isinstance(cell, str) and ONLY_A_CLOCK.fullmatch(cell.strip())) for cell in cells
+    ]
+    return 2 * sum(map(bool, found)) > len(cells)
+
+
+def ticks_like_a_clock(table: Table, column: int) -> bool:
+    """Its numbers move one way, in about even steps. Steps of exactly one are those of a counter."""
+    with np.errstate(invalid="ignore"):
+        steps = np.diff(numbers(table.head.cells[:1000, column], table.decimal_comma))
+    moves = steps[np.isfinite(steps) & (steps != 0)]
+    if len(moves) < max(7, len(steps) / 2):
+        return False
+    usual = float(np.median(moves))
+    is_counter = abs(usual) == 1 and abs(numbers(table.head.cells[:1, column], table.decimal_comma)[0]) < 1e9
+    return bool(np.mean(np.abs(moves - usual) < abs(usual) / 2) > 0.9) and not is_counter
+
+
+def with_dates(dates: Array, clocks: Array) -> list[str]:
+    """Join a column of dates to one of clock times. A spreadsheet gives a date as its midnight."""
+    days = (cell.date() if isinstance(cell, datetime) else cell for cell in dates.tolist())
+    return [
+        f"{day} {clock}" if day and clock is not None else "" for day, clock in zip(days, clocks.tolist(), strict=True)
+    ]
+
+
+def past_midnight(times: Array) -> Array:
+    """Let clock times run on where they fall back by most of a day."""
+    running: Array = times + DAY * np.cumsum(np.diff(times, prepend=times[:1]) < -DAY / 2)
+    return running
+
+
+def _first_cells(table: Table, column: int) -> list[object]:
+    return [cell for cell in table.head.cells[: 10 * JUDGED_CELLS, column] if not is_missing(cell)][:JUDGED_CELLS]
+
+
+def _looks_dated(cell: object) -> bool:
+    return isinstance(cell, str) and len(cell) < 80 and bool(CLOCK.search(cell) or DATE.search(cell))
+
+
+def _seconds(cell: object) -> tuple[float, float]:
+    if isinstance(cell, str):
+        spelled = cell.strip()
+        try:
+            cell = datetime.fromisoformat(spelled)
+        except ValueError:
+            return _spelled_seconds(spelled[:100])
+    if isinstance(cell, time):
+        cell = datetime.combine(date(1970, 1, 1), cell)
+    elif type(cell) is date:
+        cell = datetime.combine(cell, time())
+    if isinstance(cell, datetime):
+        cell = cell.replace(tzinfo=cell.tzinfo or UTC) - EPOCH
+    value = cell.total_seconds() if isinstance(cell, timedelta) else math.nan
+    return value, value
+
+
+def _spelled_seconds(spelled: str) -> tuple[float, float]:
+    """The library is slow, so it reads each hour once, and the minutes and seconds are added to that."""
+    if spelled.endswith("]"):
+        spelled = BRACKETS.sub("", spelled)
+    if elapsed := ELAPSED.fullmatch(spelled):
+        days, hours, minutes, rest = (float((part or "0").replace(",", ".")) for part in elapsed.groups())
+        is_hours_and_minutes = not elapsed[2] and elapsed[4].isdecimal()
+        value = DAY * days + 3600 * hours + (60 * minutes + rest) * (60 if is_hours_and_minutes else 1)
+        return value, value
+    within_hour = 0.0
+    if clock := CLOCK.search(spelled):
+        within_hour = 60 * int(clock[2]) + float((clock[3] or "0").replace(",", ".").replace(":", "."))
+        spelled = f"{spelled[: clock.start()]} {clock[1]}:00:00{spelled[clock.end() :]}"
+    day_first, month_first = _hour(spelled)
+    return day_first + within_hour, month_first + within_hour
+
+
+@lru_cache(maxsize=1024)
+def _hour(spelled: str) -> tuple[float, float]:
+    from dateutil import parser
+
+    if not _looks_dated(spelled):  # The library would take a bare number for a day.
+        return math.nan, math.nan
+    spelled = unicodedata.normalize("NFKC", spelled).strip()
+    spelled = re.sub(r"\b(?:GMT|UTC)(?=[-+])| \(.*\)$", "", spelled)  # JavaScript's GMT+0100 is not POSIX's.
+
+    def reading(day_first: bool) -> float:
+        try:
+            # Only the steps between rows matter, so a zone's name need not be known.
+            moment = parser.parse(spelled, default=LEAP_YEAR, dayfirst=day_first, tzinfos=lambda _, offset: offset or 0)
+            return moment.timestamp()
+        except (ValueError, ArithmeticError):
+            return math.nan
+
+    starts_with_year = spelled[:4].isdecimal()
+    return reading(not starts_with_year), reading(not starts_with_year and "." in spelled[:3])
