@@ -69,7 +69,7 @@ async def serving(home, workers):
     with subprocess.Popen(command, cwd=home, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
 
         async def pids():
-            name = min(path.name for path in (home / "model_store").iterdir())
+            name = Store(home / "model_store").names()[0]
             described = json.loads((await Client(port + 1).call("GET", f"/models/{name}"))[2])[0]
             return [worker["pid"] for worker in described["workers"] if worker["status"] == "READY"]
 

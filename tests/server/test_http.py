@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import http.client
 import json
@@ -9,11 +10,19 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import requests
+import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
 from support import SEVEN, WALKING, best, encoded, running
 
 from benchmarks import synthetic
+from convserve.server.http.access import Access
+from convserve.server.http.app import App
+from convserve.server.http.listener import Listener
+from convserve.server.http.replies import json_reply
+from convserve.server.http.routes import Route
+from convserve.server.settings import Settings
+from convserve.server.telemetry import metrics
 
 PNG = SEVEN.read_bytes()
 
@@ -266,3 +275,30 @@ def test_replies_have_a_limit(impatient):
     samples, url = [[0.5] * 16] * 3000, f"{impatient.url}/predictions/wide"
     assert requests.post(f"{url}?top_k=1000", json=samples).status_code == 413
     assert len(requests.post(url, json=samples).json()) == 3000
+
+
+def test_a_queued_client_that_closed_is_told_from_one_that_half_closed():
+    """The route never answers by itself, as when a queue is long."""
+
+    async def scenario():
+        held, listening = {}, socket.create_server(("127.0.0.1", 0))
+        route = Route("GET", "/{name}", lambda _, request: held.update({request.call.name: request}))
+        listener = Listener(App([route], None, Settings(), Access(), ""))
+        await listener.start(listening)
+        streams = {name: await asyncio.open_connection(*listening.getsockname()) for name in ("closed", "half")}
+        for name, (_, writer) in streams.items():
+            writer.write(f"GET /{name} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+            writer.write_eof()
+        streams["closed"][1].close()
+        async with asyncio.timeout(20):
+            while len(held) < 2 or not held["closed"].client.is_gone():
+                await asyncio.sleep(0.05)
+        assert not held["half"].client.is_gone()
+        held["half"].respond(json_reply("late"))
+        reply = await streams["half"][0].read()
+        assert reply.startswith(b"HTTP/1.1 200 OK\r\n") and reply.endswith(b'"late"\n')
+        streams["half"][1].close()
+        await listener.drain()
+
+    uvloop.run(scenario())
+    metrics.requests.clear()

@@ -34,6 +34,7 @@ class Call:
     options: dict[str, list[str]]
     route: Route
     refusal: ConvserveError | None = None
+    most_body_bytes: int = SMALL_BODY
     name: str = ""
     version: str | None = None
 
@@ -81,7 +82,9 @@ class App:
         matches = [(route, found) for route in self._routes if (found := route.pattern.fullmatch(path))]
         for route, found in matches:
             if call.method in route.allowed:
-                return Call(call.method, path, call.options, route, _unknown_option(call, route), **found.groupdict())
+                most = self.settings.limits.max_body_bytes if route.takes else SMALL_BODY
+                refusal = _unknown_option(call, route)
+                return Call(call.method, path, call.options, route, refusal, most, **found.groupdict())
         if matches:
             allowed = ", ".join(method for route, _ in matches for method in route.methods.split())
             return replace(call, refusal=MethodNotAllowedError(allowed))
@@ -89,8 +92,8 @@ class App:
 
     def admit(self, call: Call, headers: dict[bytes, bytes], body_bytes: int) -> None:
         """These checks need no body, so a transport can refuse an upload before reading it."""
-        self.access.check(headers, needs_key=not call.route.is_open)
-        if body_bytes > self._most_bytes(call):
+        self.access.check(headers, not call.route.is_open)
+        if body_bytes > call.most_body_bytes:
             if call.route.takes:
                 self.settings.limits.check("max_body_bytes", body_bytes, "bytes")
             raise call.refusal or LimitError(f"This route takes up to {SMALL_BODY:,} bytes.")
@@ -101,21 +104,20 @@ class App:
             result = request.call.refusal or request.call.route.handler(self._state, request)
         except Exception as error:
             result = error
+        if result is None:
+            return
         if isinstance(result, (Reply, Exception)):
             request.respond(result)
-        elif result:
+        else:
             self._in_background(request, result)
 
     def handle_compressed(self, request: Request) -> None:
         async def inflate_and_handle() -> None:
-            request.body = await asyncio.to_thread(inflate, request.body, self._most_bytes(request.call) + 1)
+            request.body = await asyncio.to_thread(inflate, request.body, request.call.most_body_bytes + 1)
             self.admit(request.call, request.headers, len(request.body))
             self.handle(request)
 
         self._in_background(request, inflate_and_handle())
-
-    def _most_bytes(self, call: Call) -> int:
-        return self.settings.limits.max_body_bytes if call.route.takes else SMALL_BODY
 
     def _in_background(self, request: Request, answering: Coroutine[Any, Any, Reply | None]) -> None:
         async def respond() -> None:

@@ -35,7 +35,8 @@ class Clients:
             waiting = (each for each in self.open if each.is_waiting_for_client())
             min(waiting, key=lambda each: each.since, default=connection).evict()
 
-    def make_room_for_uploads(self) -> None:
+    def count_upload(self, size: int) -> None:
+        self.receiving_bytes += size
         if self.receiving_bytes > ROOM_BYTES:
             self._make_room()
 

@@ -4,7 +4,6 @@ import asyncio
 import io
 from collections import deque
 from dataclasses import dataclass
-from enum import Enum
 from http import HTTPStatus
 from time import perf_counter
 from typing import cast
@@ -31,7 +30,7 @@ STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".enc
 REPLY = b"%s%scontent-type: %s\r\nx-request-id: %s\r\n%s%s%scontent-length: %d\r\n\r\n%s"
 
 # A client's further bytes are parsed, or dropped because it was refused, or will never come.
-Input = Enum("Input", "OPEN REFUSED ENDED")
+OPEN, REFUSED, ENDED = "open", "refused", "ended"
 
 
 @dataclass(slots=True)
@@ -47,12 +46,15 @@ class Head:
 class Incoming:
     """The request that is arriving."""
 
+    target = b""
+    head: Head | None = None
+    received = 0  # bytes, counted after each read that leaves it unfinished
+    bytes_without_body = 0  # since the last byte of its body
+    last_heard = 0.0
+
     def __init__(self) -> None:
-        self.target, self.body = b"", io.BytesIO()
+        self.body = io.BytesIO()
         self.headers: dict[bytes, bytes] = {}
-        self.head: Head | None = None
-        self.bytes_without_body = 0
-        self.last_heard = perf_counter()
 
 
 class Connection(asyncio.Protocol):
@@ -61,13 +63,13 @@ class Connection(asyncio.Protocol):
     def __init__(self, app: App, clients: Clients) -> None:
         self._app, self._clients = app, clients
         self._parser = httptools.HttpRequestParser(self)
-        self._input = Input.OPEN
+        self._input = OPEN
         self._incoming: Incoming | None = None
         self._backlog: deque[tuple[Head, bytes | ConvserveError]] = deque()
         self._answering: Head | None = None
         self._can_write = True
         self.since = perf_counter()  # when it began to wait for the client
-        self._reply_bytes = self._last_unsent = self._written_early = 0
+        self._last_read = self._reply_bytes = self._last_unsent = self._written_early = 0
 
     # What asyncio calls
 
@@ -79,29 +81,31 @@ class Connection(asyncio.Protocol):
         self._clients.open.discard(self)
         self._backlog.clear()
         self._drop_incoming()
-        self._input = Input.ENDED
+        self._input = ENDED
         del self._parser  # It refers back to this connection.
 
     def data_received(self, data: bytes) -> None:
         is_idle = not (self._incoming or self._answering or self._backlog) and self._can_write
-        raw_head, _, body = data.partition(b"\r\n\r\n") if is_idle and self._input is Input.OPEN else (b"", b"", b"")
+        raw_head, _, body = data.partition(b"\r\n\r\n") if is_idle and self._input == OPEN else (b"", b"", b"")
         head = self._clients.heads.get(raw_head)
         if head and head.body_bytes == len(body):
             self._answering = head
             self._app.handle(Request(head.call, head.headers, body, self, perf_counter()))
             return
-        while data and self._input is Input.OPEN:
+        self._last_read = len(data)
+        while data and self._input == OPEN:
             data = self._parse(data)
         if self._backlog:
             self._remember(raw_head, body)
             self._advance()
         if self._incoming:
             self._incoming.last_heard = perf_counter()
-            self._clients.make_room_for_uploads()
+            self._incoming.received += self._last_read
+            self._clients.count_upload(self._last_read)
 
     def eof_received(self) -> bool:
         """A client may stop sending and still wait for its reply."""
-        self._input, self.since = Input.ENDED, perf_counter()
+        self._input, self.since = ENDED, perf_counter()
         return bool(self._answering or self._backlog) and self._transport.can_write_eof()
 
     def pause_writing(self) -> None:
@@ -114,8 +118,7 @@ class Connection(asyncio.Protocol):
     # What httptools calls
 
     def on_message_begin(self) -> None:
-        self._incoming = Incoming()
-        self.since = self._incoming.last_heard
+        self._incoming, self.since = Incoming(), perf_counter()
 
     def on_url(self, url: bytes) -> None:
         assert self._incoming
@@ -130,7 +133,8 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         assert self._incoming
         app, parser, target, headers = self._app, self._parser, self._incoming.target, self._incoming.headers
-        if len(target) + sum(map(len, headers.values())) > MAX_HEAD_BYTES:
+        may_be_too_large = self._incoming.received + self._last_read > MAX_HEAD_BYTES
+        if may_be_too_large and len(target) + sum(map(len, headers.values())) > MAX_HEAD_BYTES:
             raise LimitError(HEAD_TOO_LARGE)
         method, is_modern = parser.get_method(), parser.get_http_version() == "1.1"
         if is_modern and b"," in headers.get(b"host", b","):
@@ -149,7 +153,7 @@ class Connection(asyncio.Protocol):
     def on_body(self, piece: bytes) -> None:
         incoming = self._incoming
         assert incoming and incoming.head
-        self._clients.receiving_bytes += incoming.body.write(piece)
+        incoming.body.write(piece)
         incoming.bytes_without_body, size = 0, incoming.body.tell()
         if size > incoming.head.body_bytes:  # A chunked body declares no length.
             self._app.admit(incoming.head.call, incoming.headers, size)
@@ -165,7 +169,7 @@ class Connection(asyncio.Protocol):
     def held_bytes(self) -> int:
         """Count what is in memory on this client's account, apart from the request that is being answered."""
         waiting = sum(len(body) for _, body in self._backlog if isinstance(body, bytes))
-        return waiting + self._unsent() + (self._incoming.body.tell() if self._incoming else 0)
+        return waiting + self._unsent() + (self._incoming.received if self._incoming else 0)
 
     def is_waiting_for_client(self) -> bool:
         return not self._answering and not self._transport.is_closing()
@@ -179,7 +183,7 @@ class Connection(asyncio.Protocol):
 
     def expire(self, now: float) -> None:
         if self._answering:
-            if self._input is Input.ENDED and now - self.since > PROBE_AFTER_SECONDS:
+            if self._input == ENDED and now - self.since > PROBE_AFTER_SECONDS:
                 self._probe()
             return
         if (unsent := self._unsent()) != self._last_unsent:  # The client is reading.
@@ -190,7 +194,7 @@ class Connection(asyncio.Protocol):
     def _deadline(self) -> float:
         timeout, incoming = self._app.settings.timeout, self._incoming
         sending_seconds = self._reply_bytes / SLOWEST_TRANSFER if self._last_unsent else 0
-        if self._input is Input.REFUSED:
+        if self._input == REFUSED:
             return self.since + LINGER_SECONDS + sending_seconds
         if incoming:
             deadline = self.since + timeout + incoming.body.tell() / SLOWEST_TRANSFER + sending_seconds
@@ -219,10 +223,10 @@ class Connection(asyncio.Protocol):
         head, self._answering, transport = self._answering, None, self._transport
         if transport.is_closing() or not head:
             return
-        expects_more = self._backlog or (self._input is Input.OPEN and not self._clients.is_draining)
+        expects_more = self._backlog or (self._input == OPEN and not self._clients.is_draining)
         keep_alive = head.keep_alive if expects_more else None
         message = REPLY % (
-            STATUS_LINES[reply.status][self._written_early :],
+            STATUS_LINES[reply.status],
             self._clients.date_line,
             reply.content_type,
             request_id,
@@ -232,11 +236,13 @@ class Connection(asyncio.Protocol):
             len(reply.body),
             b"" if head.call.method == "HEAD" else reply.body,
         )
+        if self._written_early:
+            message, self._written_early = message[self._written_early :], 0
         transport.write(message)
-        self.since, self._reply_bytes, self._written_early = perf_counter(), len(message), 0
+        self.since, self._reply_bytes = perf_counter(), len(message)
         if keep_alive is None:
             self._backlog.clear()
-            if self._input is not Input.REFUSED:
+            if self._input != REFUSED:
                 transport.close()
             elif transport.can_write_eof():
                 # Closing on an unread upload would reset the connection before the client reads why.
@@ -292,12 +298,12 @@ class Connection(asyncio.Protocol):
         call = self._app.resolve(self._parser.get_method() if target else b"", target)
         cors_headers = self._app.access.cors_headers(self._incoming.headers if self._incoming else {})
         self._backlog.append((Head(call, {}, cors_headers), error))
-        self._input = Input.REFUSED
+        self._input = REFUSED
         self._drop_incoming()
 
     def _drop_incoming(self) -> None:
         if self._incoming:
-            self._clients.receiving_bytes -= self._incoming.body.tell()
+            self._clients.receiving_bytes -= self._incoming.received
             self._incoming = None
 
     def _advance(self) -> None:
@@ -312,7 +318,7 @@ class Connection(asyncio.Protocol):
                 Request(head.call, head.headers, b"", self, perf_counter()).respond(body)
         if self._backlog:
             self._transport.pause_reading()
-        elif self._input is not Input.ENDED:
+        elif self._input != ENDED:
             if self._incoming:  # The silence while nothing was read is not the client's.
                 self._incoming.last_heard = perf_counter()
             self._transport.resume_reading()

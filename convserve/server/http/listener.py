@@ -9,6 +9,7 @@ from convserve.server.http.clients import Clients
 from convserve.server.http.connection import Connection
 
 DRAIN_SECONDS = 25
+SWEPT_PER_SECOND = 4000  # connections, which takes about a hundredth of the loop's time
 
 
 class Listener:
@@ -37,5 +38,5 @@ class Listener:
 
     async def _sweep(self) -> None:
         while True:
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(max(0.25, len(self._clients.open) / SWEPT_PER_SECOND))
             self._clients.sweep()
