@@ -116,6 +116,12 @@ def damaged(error: Exception) -> InputError:
     return InputError(f"The file is damaged or cut short ({error}).")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch and ONNX Runtime tell it only in their words."""
+    phrases = ("can't allocate memory", "out of memory", "bad_alloc", "Failed to allocate")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
 def missing_extra(purpose: str, extra: str) -> ConvserveError:
     return ConvserveError(
         f"{purpose} needs the '{extra}' extra. Install convserve again with it: "

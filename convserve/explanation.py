@@ -13,6 +13,7 @@ from convserve.limits import MAX_BATCH, Limits
 from convserve.store.manifest import Manifest
 
 PATCHES_ACROSS = {2: 16, 3: 7}  # by a sample's number of axes; patches overlap by half
+PHOTO_PIXELS, PATCHES_ACROSS_A_PHOTO = 128 * 128, 4  # A pass over a larger image takes milliseconds.
 REPLY_VALUES = 2_000_000
 Probabilities = Callable[[list[Sample]], Array]
 LogOdds = Callable[[Array, int], Array]
@@ -63,8 +64,11 @@ def check_count(count: int, shape: tuple[int, ...], limits: Limits) -> None:
 
 
 def _patches(shape: tuple[int, ...]) -> list[tuple[slice, ...]]:
+    is_photo = len(shape) == 3 and shape[1] * shape[2] > PHOTO_PIXELS
+    across = PATCHES_ACROSS_A_PHOTO if is_photo else PATCHES_ACROSS[len(shape)]
+
     def along(length: int) -> list[slice]:
-        size = -(-length // PATCHES_ACROSS[len(shape)])
+        size = -(-length // across)
         starts = {*range(0, length - size, -(-size // 2)), length - size}
         return [slice(start, start + size) for start in sorted(starts)]
 

@@ -26,6 +26,6 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if not all(map(importlib.util.find_spec, ("torch", "onnx", "onnxscript", "safetensors", "tensorboard"))):
+    if not all(map(importlib.util.find_spec, ("torch", "onnx", "onnxscript", "safetensors", "tensorboard", "timm"))):
         raise missing_extra("Training, importing, quantising or inspecting", "train")
     return getattr(importlib.import_module(_MODULES[name], __name__), name)

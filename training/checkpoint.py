@@ -1,6 +1,10 @@
 """A run on disk: versioned JSON beside safetensors. Nothing here unpickles."""
 
+import fcntl
+import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
@@ -14,10 +18,12 @@ from convserve.store.contract import Contract, Stored
 from convserve.store.manifest import checksum, read_stored
 from convserve.store.storage import write_durably
 
+from .networks.backbones import Backbone
 from .networks.layers import Layer, build
 from .networks.network import Network
 
 DESCRIPTION = "checkpoint.json"
+PROOF_SAMPLES = "samples.npy"  # It lies apart, so that the checkpoint can be handed on without it.
 Tensors = dict[str, torch.Tensor]
 
 
@@ -33,7 +39,8 @@ class Checkpoint(Stored):
     format_version: Literal[1] = 1
     input: Contract
     labels: tuple[str, ...]
-    layers: tuple[Layer, ...]
+    layers: tuple[Layer, ...] = ()
+    backbone: Backbone | None = None  # in place of the layers
     training: dict[str, JsonValue]
     metrics: dict[str, float] = Field(default_factory=dict)
     curves: dict[str, list[float]] = Field(default_factory=dict)
@@ -49,22 +56,41 @@ def to_safetensors(tensors: Tensors) -> bytes:
     return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
 
 
-def new_run_folder(parent: Path) -> Path:
+@contextmanager
+def run_folder(parent: Path, job: str) -> Iterator[Path]:
+    """Hold the folder of an interrupted run of this job, or else a new one. No other run can take it meanwhile."""
+    for description in sorted(parent.glob(f"*/{DESCRIPTION}"), reverse=True):
+        with ExitStack() as held:
+            if (
+                _is_unfinished(description, job)
+                and _lock(description.parent, held)
+                and _is_unfinished(description, job)
+            ):
+                yield description.parent
+                return
     parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=f"{datetime.now(UTC):%Y%m%d-%H%M%S}-", dir=parent))
     folder.chmod(parent.stat().st_mode)
-    return folder
+    with ExitStack() as held:
+        _lock(folder, held)
+        yield folder
 
 
-def unfinished_run(parent: Path, job: str) -> Path | None:
-    for description in sorted(parent.glob(f"*/{DESCRIPTION}"), reverse=True):
-        try:
-            progress = read_stored(Checkpoint, description).progress
-        except BundleError:
-            continue
-        if progress and progress.job == job:
-            return description.parent
-    return None
+def _is_unfinished(description: Path, job: str) -> bool:
+    with suppress(BundleError):
+        progress = read_stored(Checkpoint, description).progress
+        return progress is not None and progress.job == job
+    return False
+
+
+def _lock(folder: Path, held: ExitStack) -> bool:
+    descriptor = os.open(folder / ".lock", os.O_WRONLY | os.O_CREAT, 0o666)
+    held.callback(os.close, descriptor)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def save(folder: Path, checkpoint: Checkpoint, network: Network, extras: Tensors) -> None:
@@ -88,7 +114,8 @@ def load(path: Path) -> tuple[Checkpoint, Network, Tensors]:
     if checksum(content) != checkpoint.tensors_checksum:
         raise BundleError(f"{folder / checkpoint.tensors_file} does not match its checksum.")
     tensors = safetensors.torch.load(content)
-    network = build(checkpoint.layers, checkpoint.input.shape)
+    backbone = checkpoint.backbone
+    network = backbone.build(len(checkpoint.labels)) if backbone else build(checkpoint.layers, checkpoint.input.shape)
     stored = network.as_stored()
     stored.load_state_dict({name: tensors.pop(f"network.{name}") for name in stored.state_dict()})
     return checkpoint, network, tensors

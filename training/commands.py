@@ -7,6 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from convserve.flags import DEFAULT_STORE, DeviceFlag, ModelName, StoreFlag, Tables
+from convserve.reading.uris import shown
 from convserve.store.contract import ImageFit
 
 from .options import ActivationName, Options, PoolName
@@ -41,6 +42,7 @@ def train(
     """
     flags = dict(locals())  # each has the name of its keyword
     del flags["options"], flags["table"]
+    print(f"Training {name} on {shown(data)}.", flush=True)  # before torch loads, which takes seconds
     from . import train
 
     given = {name: value for name, value in asdict(table).items() if value is not None} if table else {}

@@ -14,14 +14,14 @@ from convserve.errors import InputError
 from convserve.reading.options import TableFlags
 from convserve.store.contract import ImageFit, LengthFit
 
-Architecture = Literal["cnn2d", "lenet", "cnn1d", "textbook", "linear"]
+PresetName = Literal["cnn2d", "lenet", "cnn1d", "textbook", "linear"]
 ActivationName = Literal[
     "threshold", "relu", "hardtanh", "relu6", "elu", "leaky_relu", "prelu", "rrelu", "logsigmoid", "hardshrink",
     "tanhshrink", "softsign", "softplus", "softmin", "softmax", "softshrink", "log_softmax", "tanh", "sigmoid",
 ]  # fmt: skip
 PoolName = Literal["max", "average", "lp", "adaptive_max", "adaptive_average"]
 OptimiserName = Literal["sgd", "asgd", "adagrad", "adadelta", "rmsprop", "adam", "adamw", "adamax", "lbfgs", "rprop"]
-CHOICES = {"arch": Architecture, "activation": ActivationName, "pool": PoolName, "optimizer": OptimiserName}
+CHOICES = {"activation": ActivationName, "pool": PoolName, "optimizer": OptimiserName}
 LARGEST_SIDE = 512
 
 Count = Annotated[int, Field(ge=1)]
@@ -33,8 +33,9 @@ Counts = Annotated[tuple[Count, ...] | None, AS_TYPED]
 class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
-    arch: Annotated[Architecture | None, AS_TYPED] = None
-    """The network. Default: cnn2d for images, cnn1d for signals."""
+    arch: str | None = None
+    """cnn2d, lenet, cnn1d, textbook, linear, a pretrained timm model's name, or a folder that holds one. Default: the
+    default version's; else MobileNetV3 for photos, cnn2d for small images and cnn1d for signals."""
     widths: Counts = None
     """Channels of each convolution, such as 32,64."""
     kernels: Counts = None
@@ -61,7 +62,7 @@ class Options(BaseModel):
     group: str | None = None
     """Keep related samples on one side of the validation split: a column, or a pattern in file paths."""
     size: str | None = None
-    """HEIGHTxWIDTH that images are fitted to. Default: their own, up to 64 pixels a side."""
+    """HEIGHTxWIDTH that images are fitted to. Default: the backbone's, or else their own up to 64 pixels a side."""
     fit: Literal[ImageFit, LengthFit] | None = None
     """How another size is fitted: pad, crop or stretch for images; resample or pad for signals."""
     handwriting: bool = False
@@ -108,6 +109,12 @@ class Options(BaseModel):
             raise ValueError(f"there is no {value!r}. Did you mean {choices[_nearest(typed, list(choices))]!r}?")
         return choices[typed]
 
+    @field_validator("arch", mode="before")
+    @classmethod
+    def _spell_arch(cls, arch: object) -> object:
+        typed = re.sub(r"[-_ ]", "", str(arch).lower())
+        return typed if typed in get_args(PresetName) else str(arch) if isinstance(arch, Path) else arch
+
     @field_validator("widths", "kernels", "strides", "padding", mode="before")
     @classmethod
     def _split_numbers(cls, value: object) -> object:
@@ -133,6 +140,12 @@ class Options(BaseModel):
         table = {name: values.pop(name) for name in given}
         joined = {name: ",".join(map(str, value)) for name, value in table.items() if isinstance(value, list | tuple)}
         return values | {"table": table | joined} if table else values
+
+    @property
+    def layer_flags(self) -> list[str]:
+        """These are the flags that were given and that only a network from scratch can obey."""
+        names = {"widths", "kernels", "strides", "padding", "dense", "activation", "pool"}
+        return list(self.model_dump(include=names, exclude_defaults=True))
 
     @property
     def sides(self) -> tuple[int, int] | None:

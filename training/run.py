@@ -3,6 +3,8 @@
 import hashlib
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,25 +16,29 @@ from torch import nn
 
 from convserve.engines import Device, resolve_device
 from convserve.engines.torchscript import torch_device
+from convserve.errors import ConvserveError, is_out_of_memory
 from convserve.items import Array
 from convserve.predictor import Predictor
 from convserve.reading.sources import Source
-from convserve.reports.evaluation import Evaluation, evaluate, fingerprint
+from convserve.reports.evaluation import KEPT_MISTAKES, Doubts, Evaluation, Mistake, evaluate
 from convserve.reports.page import write_report
 from convserve.store.manifest import EXAMPLES
 from convserve.store.versions import Publication, Store, check_name
 
 from . import checkpoint as checkpoints
-from .calibration import LEAST_SAMPLES, calibrate
 from .checkpoint import Checkpoint, Progress
+from .choice import Choice
 from .data.augment import add_lead_ins
+from .data.copies import copies
 from .data.dataset import Dataset, check_test_data, gather
 from .data.examples import examples_of
 from .data.named import locate
-from .data.split import Split, split
-from .exporting.bundles import export
-from .loop import Trainer, diverged, logits_of, tune_process
-from .monitor import log_images, watch
+from .data.split import split
+from .exporting.bundles import export, proof_size
+from .learning.calibration import LEAST_SAMPLES, calibrate
+from .learning.loop import Inputs, Trainer, diverged, logits_of, tune_process
+from .learning.monitor import log_images, watch
+from .learning.transfer import Transfer
 from .networks.layers import build
 from .networks.network import Network
 from .networks.presets import design
@@ -49,6 +55,19 @@ class Result:
     test: Evaluation | None
 
 
+@contextmanager
+def _explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise ConvserveError(
+            "There is not enough memory. Try a smaller --batch-size, --size, --window or network, or less data."
+        ) from None
+
+
+@_explaining_lack_of_memory()
 def train(
     data: str | Path,
     name: str,
@@ -73,13 +92,16 @@ def train(
     target = torch_device(resolve_device(device))
     tune_process()
 
-    dataset = gather(locate(data), settings, console)
+    Path(runs).mkdir(parents=True, exist_ok=True)
+    choice = Choice(settings, Store(store), name, console)
+    dataset = gather(locate(data), choice.options, console, choice.settle, Path(runs))
     if test:
         check_test_data(locate(test), dataset, settings)
-    run = Run(dataset, settings, target, Path(runs) / name, console)
-    run.learn()
-    validation = run.validate()
-    run.finish()
+    run = Run(dataset, choice, target, console)
+    with checkpoints.run_folder(Path(runs) / name, run.job) as folder:
+        run.learn(folder)
+        validation = run.validate()
+        run.finish()
     if examples:
         (run.folder / EXAMPLES).write_bytes(examples_of(dataset))
     publication = export(run.folder, name, store, promote=promote)
@@ -94,54 +116,66 @@ def train(
 
 
 class Run:
-    def __init__(self, data: Dataset, options: Options, device: torch.device, parent: Path, console: Console) -> None:
-        self._data, self._options, self._device, self._console = data, options, device, console
-        self._split: Split = split(data, options.group)
-        self._trained_on = self._split.training
-        self._fingerprints = np.array([np.frombuffer(fingerprint(sample), np.uint8) for sample in data.samples])
-        contract = data.contract.model_copy(update={"preprocessing": 1})  # its effect is in the fingerprints
-        described = repr((options, contract, data.labels)).encode()
-        self._job = hashlib.sha256(described + self._fingerprints.tobytes() + data.targets.tobytes()).hexdigest()
-        self._optimiser_state: checkpoints.Tensors = {}
-        if unfinished := checkpoints.unfinished_run(parent, self._job):
-            self._state, self._network, self._optimiser_state = checkpoints.load(unfinished)
-        else:
-            self._state, self._network = self._begin()
+    def __init__(self, data: Dataset, choice: Choice, device: torch.device, console: Console) -> None:
+        self._data, self._options, self._device, self._console = data, choice.options, device, console
+        self._split = split(data, choice.options.group)
+        self._trained_on, self._epochs = self._split.training, 0
+        self._state, self._network = self._begin(choice)
         self._network.to(device)
-        self.folder = unfinished or checkpoints.new_run_folder(parent)
+        self._transfer = Transfer(data, self._split, choice.options, device, console) if choice.pretrained else None
+        contract = data.contract.model_copy(update={"preprocessing": 1})  # its effect is in the fingerprints
+        described = repr((choice.options, contract, data.labels, self._state.training.get("backbone"))).encode()
+        self.job = hashlib.sha256(described + b"".join(data.fingerprints) + data.targets.tobytes()).hexdigest()
 
-    def _begin(self) -> tuple[Checkpoint, Network]:
+    def _begin(self, choice: Choice) -> tuple[Checkpoint, Network]:
         data = self._data
         torch.manual_seed(self._options.seed)
-        arch, layers = design(self._options, data.contract.shape, len(data.labels))
+        # Only the recipe is recorded: column flags may be paths of this machine.
+        how = self._options.model_dump(mode="json", exclude_none=True, exclude={"table", "group"})
+        how |= {"torch": str(torch.__version__), "split_by": self._split.by}
+        if pretrained := choice.pretrained:
+            backbone, network = pretrained.build(choice.backbone_sides, len(data.labels))
+            how |= {"arch": pretrained.origin.get("folder", how["arch"]), "backbone": pretrained.origin}
+            return Checkpoint(input=data.contract, labels=data.labels, backbone=backbone, training=how), network
+        how["arch"], layers = design(self._options, data.contract.shape, len(data.labels))
         network = build(layers, data.contract.shape)
         if data.contract.kind == "signal":
             network.normalise.set(*_mean_and_std(data.samples[self._split.training]))
-        # Only the recipe is recorded: column flags may be paths of this machine.
-        how = self._options.model_dump(mode="json", exclude_none=True, exclude={"table", "group"})
-        how |= {"arch": arch, "torch": str(torch.__version__), "split_by": self._split.by}
         return Checkpoint(input=data.contract, labels=data.labels, layers=tuple(layers), training=how), network
 
-    def learn(self) -> None:
-        trainer = self._trainer(self._split.training, self._options)
-        if progress := self._state.progress:
-            trainer.resume(progress.epoch, progress.epochs, self._optimiser_state)
-            self._console.print(f"Resuming {self.folder} after epoch {progress.epoch}.")
+    def learn(self, folder: Path) -> None:
+        self.folder = folder
         parameters = sum(parameter.numel() for parameter in self._network.parameters())
         self._console.print(
             f"Training {self._state.training['arch']} ({parameters:,} parameters) on {self._device}, with "
             f"{len(self._split.validation):,} samples held out by {self._split.by}."
         )
+        if self._transfer:
+            self._network = self._transfer.learn(self._network, self._descend)
+            self._state.training["fine_tuned"] = self._transfer.is_fine_tuned
+        else:
+            self._descend(self._network, self._options)
+            self._check_it_learned()
+
+    def _descend(self, network: Network, options: Options) -> None:
+        """Train by gradient descent, from where an interrupted run stopped if the folder holds one."""
+        trainer = self._trainer(network, self._split.training, options)
+        if (self.folder / checkpoints.DESCRIPTION).exists():
+            saved, trained, optimiser_state = checkpoints.load(self.folder)
+            assert saved.progress
+            network.load_state_dict(trained.state_dict())
+            trainer.resume(saved.progress.epoch, saved.progress.epochs, optimiser_state)
+            self._state.curves.update(saved.curves)
+            self._console.print(f"Resuming {self.folder} after epoch {trainer.epoch}.")
         saved_at = -math.inf
         validation = self._tensors(self._split.validation)
-        for _ in watch(trainer, self._network, validation, self._state.curves, self.folder, self._console):
+        for _ in watch(trainer, network, validation, self._state.curves, self.folder, self._console):
             if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
-                progress = Progress(job=self._job, epoch=trainer.epoch, epochs=trainer.epochs)
+                progress = Progress(job=self.job, epoch=trainer.epoch, epochs=trainer.epochs)
                 unfinished = self._state.model_copy(update={"progress": progress})
-                checkpoints.save(self.folder, unfinished, self._network, trainer.optimiser_state())
+                checkpoints.save(self.folder, unfinished, network, trainer.optimiser_state())
                 saved_at = time.monotonic()
         self._epochs = trainer.epochs
-        self._check_it_learned()
 
     def validate(self) -> Evaluation | None:
         held = self._split.validation
@@ -161,17 +195,22 @@ class Run:
         if 0 < len(self._split.validation) < LEAST_SAMPLES:
             self._console.print("Too few samples were held out to calibrate on. Finishing on all the data.")
             self._trained_on = np.arange(len(self._data.items))
-            shorter = self._options.model_copy(update={"epochs": math.ceil(self._epochs / 3)})
-            for _ in self._trainer(self._trained_on, shorter).run():
-                pass
-            self._check_it_learned()
+            if self._transfer:
+                self._transfer.finish_on_all(self._network)
+            else:
+                shorter = self._options.model_copy(update={"epochs": math.ceil(self._epochs / 3)})
+                for _ in self._trainer(self._network, self._trained_on, shorter).run():
+                    pass
+                self._check_it_learned()
         counts = {"samples": len(self._trained_on), "validation_samples": len(self._split.validation)}
         self._state.training.update(counts, epochs=self._epochs)
         # Sorted, they say nothing of the samples' order or labels.
-        seen = torch.from_numpy(np.unique(self._fingerprints[self._trained_on], axis=0))
-        finished = self._state.model_copy(update={"progress": None})
-        checkpoints.save(self.folder, finished, self._network, {"fingerprints": seen})
-        log_images(self._network, self._spread(8)[0], self.folder)
+        seen = sorted({self._data.fingerprints[index] for index in self._trained_on})
+        extras = {"fingerprints": torch.from_numpy(np.array([np.frombuffer(one, np.uint8) for one in seen]))}
+        samples = self._data.samples[self._spread(proof_size(self._data.contract.shape))]
+        np.save(self.folder / checkpoints.PROOF_SAMPLES, samples)
+        checkpoints.save(self.folder, self._state, self._network, extras)
+        log_images(self._network, torch.from_numpy(self._data.samples[self._spread(8)]).to(self._device), self.folder)
         self._console.print(f"Checkpoint and TensorBoard logs: {self.folder}")
 
     def report(self, title: str, validation: Evaluation | None, test: Evaluation | None) -> None:
@@ -180,34 +219,43 @@ class Run:
             result, kind = self._measure(self._trained_on), "training"
             result.seen_in_training = result.samples
         note = f"Measured on {result.samples:,} {kind} samples."
-        write_report(self.folder / "report.html", title, note, result, self._state.curves)
-        self._console.print(f"Report: {self.folder / 'report.html'}")
+        doubts = Doubts([[self._data.items[index] for index in same] for same in copies(self._data)], self._suspects())
+        write_report(self.folder / "report.html", title, note, result, self._state.curves, doubts)
+        self._console.print(*doubts.describe(), f"Report: {self.folder / 'report.html'}", sep="\n")
 
-    def _tensors(self, indices: Array) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._on_device(self._data.samples[indices]), self._on_device(self._data.targets[indices])
+    def _suspects(self) -> list[Mistake]:
+        """These are the samples whose label a head that never saw them contradicts most surely."""
+        if not self._transfer:
+            return []
+        confidences, predicted = self._transfer.out_of_fold.max(axis=1), self._transfer.out_of_fold.argmax(axis=1)
+        doubted = np.flatnonzero((predicted != self._data.targets) & (confidences > 0.5))
+        surest = doubted[np.argsort(-confidences[doubted])[:KEPT_MISTAKES]].tolist()
+        return [Mistake(confidences[at], at, self._data.labels[predicted[at]], self._data.item(at)) for at in surest]
 
-    def _spread(self, most: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._tensors(self._trained_on[:: math.ceil(len(self._trained_on) / most)])
+    def _tensors(self, indices: Array) -> tuple[Inputs, torch.Tensor]:
+        targets = torch.from_numpy(self._data.targets[indices]).to(self._device)
+        return Inputs(self._data.samples, indices, self._device), targets
 
-    def _on_device(self, array: Array) -> torch.Tensor:
-        return torch.from_numpy(array).to(self._device)
+    def _spread(self, most: int) -> Array:
+        return self._trained_on[:: math.ceil(len(self._trained_on) / most)]
 
-    def _trainer(self, indices: Array, options: Options) -> Trainer:
-        samples, targets = self._data.samples[indices], self._data.targets[indices]
-        if options.handwriting and options.augment:
-            samples, targets = add_lead_ins(samples, targets, options.seed)
-        return Trainer(self._network, self._on_device(samples), self._on_device(targets), options)
+    def _trainer(self, network: Network, indices: Array, options: Options) -> Trainer:
+        if not (options.handwriting and options.augment):
+            return Trainer(network, *self._tensors(indices), options)
+        samples, targets = add_lead_ins(self._data.samples[indices], self._data.targets[indices], options.seed)
+        x = Inputs(samples, np.arange(len(samples)), self._device)
+        return Trainer(network, x, torch.from_numpy(targets).to(self._device), options)
 
     def _measure(self, indices: Array) -> Evaluation:
         result = Evaluation()
         confidences, predicted = logits_of(self._network, self._tensors(indices)[0]).softmax(1).max(1)
-        for index, target, confidence in zip(indices, predicted.tolist(), confidences.tolist(), strict=True):
-            result.add(self._data.items[index], self._data.labels[target], confidence)
+        for index, target, confidence in zip(indices.tolist(), predicted.tolist(), confidences.tolist(), strict=True):
+            result.add(self._data.item(index), self._data.labels[target], confidence)
         return result
 
     def _check_it_learned(self) -> None:
         """A run can blow up and stay finite: its loss ends far above guessing, or its outputs no longer vary."""
-        x, y = self._spread(512)
+        x, y = self._tensors(self._spread(512))
         logits = logits_of(self._network, x)
         loss = nn.functional.cross_entropy(logits, y)
         is_near_guessing_or_better = loss < 5 * math.log(len(self._data.labels))  # which NaN is not

@@ -34,6 +34,29 @@ class Mistake(NamedTuple):
     item: Item
 
 
+class Doubts(NamedTuple):
+    """These are the training samples that deserve a look."""
+
+    copies: list[list[Item]]  # Each list holds one sample several times.
+    suspects: list[Mistake]  # Their labels are the likeliest to be wrong.
+
+    @property
+    def duplicates(self) -> list[list[Item]]:
+        return [same for same in self.copies if len({item.label for item in same}) == 1]
+
+    @property
+    def contradictions(self) -> list[list[Item]]:
+        return [same for same in self.copies if len({item.label for item in same}) > 1]
+
+    def describe(self) -> list[str]:
+        counts = {
+            "Samples that occur with different labels": len(self.contradictions),
+            "Samples that occur more than once": len(self.duplicates),
+            "Labels that may be wrong": len(self.suspects),
+        }
+        return [f"{what}: {count:,}. The report lists them." for what, count in counts.items() if count]
+
+
 @dataclass
 class Evaluation:
     confusion: Counter[tuple[str, str]] = field(default_factory=Counter)  # (label, predicted)

@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 from convserve.items import Item
-from convserve.reports.evaluation import Evaluation
+from convserve.reports.evaluation import Doubts, Evaluation, Mistake
 from convserve.reports.pictures import picture
 
 MATRIX_CLASSES = 40
@@ -20,6 +20,7 @@ h2 { margin: 2rem 0 .6rem; font-size: 1.15rem }
 .figure { border: 1px solid #8884; border-radius: 8px; padding: .5rem 1rem }
 .figure b { display: block; font-size: 1.5rem }
 figure { margin: 0; font-size: .8rem } figcaption { width: 0; min-width: 100%; overflow-wrap: anywhere }
+.paths { overflow-wrap: anywhere; max-height: 30rem; overflow-y: auto } li { margin-bottom: .4rem }
 small { opacity: .7 } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 td, th { padding: .2rem .55rem; text-align: right } tr + tr { border-top: 1px solid #8883 }
 thead .long { writing-mode: vertical-rl; rotate: 180deg; text-align: left }
@@ -28,7 +29,12 @@ svg { max-width: 100% } svg text { font-size: 11px; fill: currentColor }
 
 
 def write_report(
-    path: Path, title: str, note: str, result: Evaluation, curves: Mapping[str, Sequence[float]] | None = None
+    path: Path,
+    title: str,
+    note: str,
+    result: Evaluation,
+    curves: Mapping[str, Sequence[float]] | None = None,
+    doubts: Doubts | None = None,
 ) -> None:
     figures = "".join(
         f'<div class="figure"><b>{value:.2%}</b>{name.replace("_", " ")}</div>'
@@ -41,10 +47,6 @@ def write_report(
             f" {len(result.skipped):,} could not be scored, and {result.unscored.total():,} of those count as wrong."
         )
     charts = "".join(_chart(name, values) for name, values in (curves or {}).items() if values)
-    mistakes = "".join(
-        _figure(item, f"{item.label} \N{RIGHTWARDS ARROW} {predicted}, {confidence:.0%}", _short_id(item.id))
-        for confidence, _, predicted, item in sorted(result.mistakes, reverse=True)
-    )
     examples = "".join(
         _figure(item, str(item.label)) for item in sorted(result.examples, key=lambda item: str(item.label))
     )
@@ -56,26 +58,48 @@ def write_report(
 <div class="row columns"><div><h2>Confusion matrix</h2>{_matrix(result)}</div>
 <div><h2>Precision and recall</h2>{_classes(result)}</div></div>
 <h2>Worst mistakes <small>label \N{RIGHTWARDS ARROW} prediction, most confident first</small></h2>
-<div class="row">{mistakes or "None."}</div>
+<div class="row">{_mistakes(result.mistakes) or "None."}</div>{_doubts(doubts) if doubts else ""}
 <h2>Labelled samples <small>as the model sees them</small></h2><div class="row">{examples}</div></html>
 """
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _short_id(id: str) -> str:
-    name = Path(id).name
-    return name if len(name) <= 22 else f"...{name[-19:]}"
+def _mistakes(mistakes: list[Mistake]) -> str:
+    return "".join(
+        _figure(item, f"{item.label} \N{RIGHTWARDS ARROW} {predicted}, {confidence:.0%}", _place(item))
+        for confidence, _, predicted, item in sorted(mistakes, reverse=True)
+    )
+
+
+def _doubts(doubts: Doubts) -> str:
+    def listed(sets: list[list[Item]]) -> str:
+        lines = ("<br>".join(f"{escape(_place(item))} ({escape(str(item.label))})" for item in same) for same in sets)
+        return "".join(f"<li>{line}</li>" for line in lines)
+
+    sections = [
+        ("Contradictions", "one sample with several labels", "ol", listed(doubts.contradictions)),
+        ("Duplicates", "one sample several times", "ol", listed(doubts.duplicates)),
+        ("Likeliest wrong labels", "as judged by a head that never saw the sample", "div", _mistakes(doubts.suspects)),
+    ]
+    return "".join(
+        f'<h2>{title} <small>{meaning}</small></h2><{tag} class="{"row" if tag == "div" else "paths"}">{body}</{tag}>'
+        for title, meaning, tag, body in sections
+        if body
+    )
+
+
+def _place(item: Item) -> str:
+    return f"{item.id} from step {item.span.start}" if item.span and item.span.start else item.id
 
 
 def _figure(item: Item, caption: str, detail: str = "") -> str:
     stream = io.BytesIO()
-    picture(item.value, 77).save(stream, "PNG")
+    picture(item.value, 120 if detail else 77).save(stream, "PNG")
     source = base64.b64encode(stream.getvalue()).decode()
-    start = f" from step {item.span.start}" if detail and item.span and item.span.start else ""
     return (
         f'<figure><img alt="" src="data:image/png;base64,{source}">'
-        f"<figcaption>{escape(caption)}<br><small>{escape(detail)}{start}</small></figcaption></figure>"
+        f"<figcaption>{escape(caption)}<br><small>{escape(detail)}</small></figcaption></figure>"
     )
 
 

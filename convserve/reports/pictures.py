@@ -18,7 +18,8 @@ def picture(sample: Array, height: int = 84, width: int | None = None) -> Image.
     """An image with its pixels enlarged, or a signal with a line per channel."""
     if sample.ndim == 3:
         image = as_image(sample).convert("RGB")
-        return image.resize((max(1, round(height * image.width / image.height)), height), Image.Resampling.NEAREST)
+        resample = Image.Resampling.NEAREST if height > image.height else Image.Resampling.BOX
+        return image.resize((max(1, round(height * image.width / image.height)), height), resample)
     width = width or 2 * height
     canvas = Image.new("RGB", (2 * width, 2 * height), "#f8fafc")  # drawn large, then shrunk, for smooth lines
     x = np.linspace(4, canvas.width - 4, sample.shape[1])

@@ -17,10 +17,14 @@ SIGNAL_WARP = 0.07
 SHIFTED_SHARE = 0.85  # of the steps; the last ones see the images as they will be served
 
 
-def choose_augmentation(options: Options, is_image: bool) -> Callable[[torch.Tensor, float], torch.Tensor]:
+def choose_augmentation(
+    options: Options, is_image: bool, is_pretrained: bool
+) -> Callable[[torch.Tensor, float], torch.Tensor]:
     """Return a function of a batch and of how far training has come, from 0 to 1."""
     if not options.augment:
         return lambda batch, done: batch
+    if is_pretrained:
+        return lambda batch, done: change_photos(batch)
     if is_image and not options.handwriting:
         return lambda batch, done: shift_images(batch) if done < SHIFTED_SHARE else batch
     return lambda batch, done: warp_images(batch) if is_image else warp_signals(batch)
@@ -53,6 +57,23 @@ def warp_images(images: torch.Tensor) -> torch.Tensor:
     matrices = torch.eye(2, 3) + spread * (2 * torch.rand(count, 2, 3) - 1)
     grid = functional.affine_grid(matrices.to(images.device), list(images.shape), align_corners=False)
     return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def change_photos(photos: torch.Tensor) -> torch.Tensor:
+    """Change the viewpoint a little and the light a lot. Handedness and hue stay, as either may be the class."""
+    count = len(photos)
+
+    def either_way(*shape: int) -> torch.Tensor:
+        return 2 * torch.rand(count, *shape) - 1
+
+    # The camera steps back on average, so that what lies at an edge mostly stays in view.
+    matrices = 1.05 * torch.eye(2, 3) + torch.tensor([[0.1, 0.12, 0.05], [0.12, 0.1, 0.05]]) * either_way(2, 3)
+    grid = functional.affine_grid(matrices.to(photos.device), list(photos.shape), align_corners=False)
+    photos = functional.grid_sample(photos, grid, padding_mode="reflection", align_corners=False)
+    contrast, gamma = ((reach * either_way(1, 1, 1)).exp().to(photos.device) for reach in (0.4, 0.3))
+    exposure = (0.6 * either_way(1, 1, 1) - 0.2).exp().to(photos.device)  # from 0.45 to 1.5
+    mean = photos.mean((1, 2, 3), keepdim=True)
+    return photos.sub_(mean).mul_(contrast).add_(mean).clamp_(0, 1).pow_(gamma).mul_(exposure).clamp_(max=1)
 
 
 def add_lead_ins(samples: Array, targets: Array, seed: int) -> tuple[Array, Array]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -25,7 +25,16 @@ DEFAULT_SIDE_CAP = 64
 Value = ImageFile | Image.Image | Array | Signal
 
 
-def infer_contract(items: list[Item], reading: ReadOptions, options: Options) -> ImageContract | SignalContract:
+class Inferred(NamedTuple):
+    """It holds the contract for a network from scratch, and the facts that another contract would need."""
+
+    contract: ImageContract | SignalContract
+    own_sides: tuple[float, float] | None = None  # the median height and width of images
+    are_files: bool = False  # An image file can be brought to any size, and an array of pixels cannot.
+    lengths: tuple[int, ...] = ()  # the shortest and the longest signal's
+
+
+def infer_contract(items: list[Item], reading: ReadOptions, options: Options) -> Inferred:
     # A seeded shuffle spreads the values that are looked at over the classes, whatever their sizes.
     spread = (items[index] for index in np.random.default_rng(0).permutation(len(items)))
     judged: list[Value] = []
@@ -62,7 +71,7 @@ def _is_image(value: Value, options: Options) -> bool:
         return options.sides is not None and math.prod(options.sides) == value.size
     if options.arch == "cnn1d" or options.window or options.length:
         return False
-    if value.ndim > 2 or options.arch in ("lenet", "cnn2d") or options.size or options.handwriting:
+    if value.ndim > 2 or options.arch not in (None, "textbook", "linear") or options.size or options.handwriting:
         return True
     if min(value.shape) >= 8 and value.dtype == np.uint8:
         return True
@@ -74,7 +83,7 @@ def _is_image(value: Value, options: Options) -> bool:
     return False
 
 
-def _image_contract(judged: list[Value], columns: Columns | None, options: Options) -> ImageContract:
+def _image_contract(judged: list[Value], columns: Columns | None, options: Options) -> Inferred:
     if options.fit == "resample":
         raise InputError("--fit resample is for signals. Images take pad, crop or stretch.")
     sizes, colour, borders = [], False, []
@@ -88,14 +97,14 @@ def _image_contract(judged: list[Value], columns: Columns | None, options: Optio
     if not sizes:
         _pixels(judged[0], options)
         raise InputError("No sample is an image.")
-    height, width = np.median(sizes, axis=0)
-    if isinstance(judged[0], ImageFile):
+    height, width = own_sides = tuple(np.median(sizes, axis=0))
+    if are_files := isinstance(judged[0], ImageFile):
         scale = min(1, DEFAULT_SIDE_CAP / max(height, width))
         height, width = (28, 28) if options.handwriting else (height * scale, width * scale)
         if len(set(sizes)) > 1 and not options.handwriting and 2 * min(height, width) > max(height, width):
             height = width = max(height, width)  # stays the same as photos are added
     background: Literal["black", "white"] = "black" if borders and np.median(borders) < 0.5 else "white"
-    return ImageContract(
+    contract = ImageContract(
         preprocessing=PREPROCESSING,
         shape=(
             3 if colour and not options.handwriting else 1,
@@ -106,6 +115,7 @@ def _image_contract(judged: list[Value], columns: Columns | None, options: Optio
         handwriting=options.handwriting,
         columns=columns,
     )
+    return Inferred(contract, own_sides, are_files)
 
 
 def _pixels(value: Value, options: Options) -> tuple[Array, bool]:
@@ -129,7 +139,7 @@ def _has_grey_palette(image: Image.Image) -> bool:
     return not np.ptp(np.reshape(image.getpalette("RGB") or [], (-1, 3)), axis=1).any()
 
 
-def _signal_contract(values: list[Signal | Array], columns: Columns | None, options: Options) -> SignalContract:
+def _signal_contract(values: list[Signal | Array], columns: Columns | None, options: Options) -> Inferred:
     if options.fit in ("crop", "stretch"):
         raise InputError(f"--fit {options.fit} is for images. Signals take resample or pad.")
     if options.stride and not options.window:
@@ -155,13 +165,14 @@ def _signal_contract(values: list[Signal | Array], columns: Columns | None, opti
         if isinstance(value, Signal) and value.times is not None
     ]
     steps = np.repeat([step for step, _ in timed if step], [min(size, 1000) for step, size in timed if step])
-    return SignalContract(
+    contract = SignalContract(
         shape=(channels, options.window or usual),
         windows=Windows(stride=options.stride or options.window) if options.window else None,
         variable_length=variable,
         time_step=float(f"{np.median(steps):.2g}") if len(steps) else None,
         columns=columns,
     )
+    return Inferred(contract, lengths=(min(lengths), max(lengths)))
 
 
 def _channel_count(values: list[Signal | Array]) -> int:

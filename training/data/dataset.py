@@ -1,8 +1,10 @@
-"""The training data as one array."""
+"""The training data, read and prepared once."""
 
+import math
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -14,54 +16,85 @@ from convserve.errors import InputError, shorten, some
 from convserve.items import Array, Item
 from convserve.preprocessing import preprocessor_for
 from convserve.preprocessing.signal import ShortStretchError
+from convserve.reading.images import ImageFile
 from convserve.reading.options import ReadOptions
 from convserve.reading.sources import opened, read, read_lazily
-from convserve.reports.evaluation import NO_LABEL
+from convserve.reports.evaluation import NO_LABEL, fingerprint
 from convserve.store.contract import ImageContract, SignalContract
 
 from ..options import Options
-from .contracts import infer_contract
+from ..progress import tracked
+from .contracts import Inferred, infer_contract
+from .copies import outline
+from .spool import Spool, SpooledSamples
 
 LISTED = 20
 MOST_SKIPPED = 0.25  # of a class
+LARGEST_IN_MEMORY = 3 * 64 * 64  # values of an image, or bytes of its file
 
 
 @dataclass
 class Dataset:
     contract: ImageContract | SignalContract
     labels: tuple[str, ...]
-    samples: Array
+    samples: Array | SpooledSamples
     targets: Array
     root: str
     items: list[Item]
-    """They say where each sample came from. Their values are views of `samples`."""
+    """They say where each sample came from, and hold no value."""
+    fingerprints: list[bytes]
+    outlines: list[bytes | None]
+
+    def item(self, index: int) -> Item:
+        return replace(self.items[index], value=self.samples[index])
 
 
-def gather(source: str | Path, options: Options, console: Console) -> Dataset:
+def gather(
+    source: str | Path,
+    options: Options,
+    console: Console,
+    settle: Callable[[Inferred], ImageContract | SignalContract] = lambda inferred: inferred.contract,
+    scratch: Path | None = None,
+) -> Dataset:
+    """`settle` has the last word on the contract. Large pictures wait in the folder `scratch`."""
     reading = ReadOptions(
         windowed=bool(options.window), flags=options.table, group=options.group, labelled=True, split="train"
     )
-    found = list(read_lazily(source, reading))
+    found = list(_set_aside(read_lazily(source, reading), Spool(scratch)))
     if not found:
         raise InputError(f"{source} holds no samples.")
-    contract = infer_contract(found, reading, options)
-    items, problems = [], []
+    contract = settle(infer_contract(found, reading, options))
+    is_large = contract.kind == "image" and math.prod(contract.shape) > LARGEST_IN_MEMORY
+    samples: list[Array] | SpooledSamples = SpooledSamples(contract.shape, Spool(scratch)) if is_large else []
+    items, problems, fingerprints, outlines = [], [], [], []
     lost: Counter[str] = Counter()
-    for item in chain.from_iterable(preprocessor_for(contract).stream(opened(found, reading), cpu_budget())):
+    unprepared = opened(tracked(found, len(found), "Reading", console), reading)
+    for item in chain.from_iterable(preprocessor_for(contract).stream(unprepared, cpu_budget())):
         if item.error or not item.label:
             problems.append(f"{item.id}: {item.error or NO_LABEL}")
             lost[item.label or ""] += not isinstance(item.error, ShortStretchError)
         else:
+            samples.append(item.value)
+            fingerprints.append(fingerprint(item.value))
+            outlines.append(outline(item.value))
+            item.value = None
             items.append(item)
     counts = Counter(str(item.label) for item in items)
     _report(contract, counts, problems, console)
     _check_classes(counts, lost, problems)
     labels = tuple(sorted(counts))
     index = {label: position for position, label in enumerate(labels)}
-    samples, targets = np.array([item.value for item in items]), np.array([index[str(item.label)] for item in items])
-    for item, sample in zip(items, samples, strict=True):
-        item.value = sample
-    return Dataset(contract, labels, samples, targets, str(source) if Path(source).is_dir() else "", items)
+    targets, root = np.array([index[str(item.label)] for item in items]), str(source) if Path(source).is_dir() else ""
+    stacked = np.array(samples) if isinstance(samples, list) else samples
+    return Dataset(contract, labels, stacked, targets, root, items, fingerprints, outlines)
+
+
+def _set_aside(items: Iterable[Item], spool: Spool) -> Iterator[Item]:
+    """An archive or a table gives its pictures only once, and before their size for the model is known."""
+    for item in items:
+        if isinstance(item.value, ImageFile) and len(item.value.content) > LARGEST_IN_MEMORY:
+            item.value = spool.keep(item.value.content)
+        yield item
 
 
 def check_test_data(source: str | Path, data: Dataset, options: Options) -> None:

@@ -15,20 +15,23 @@ import numpy as np
 from convserve.errors import InputError
 from convserve.items import Array, Item
 from convserve.reading.tables.layout import GROUPED
-from convserve.reports.evaluation import fingerprint
 from convserve.store.contract import SignalContract
 
+from .copies import kinship
 from .dataset import Dataset
 
 LARGE = 30_000  # above this, a twentieth is enough to measure with
 WINDOWS_PER_BLOCK = 4
 LEAST_RECORDINGS = 3
+FOLDS = 5
+HELD_OUT = -1  # the fold of the validation samples
 
 
 class Split(NamedTuple):
     training: Array
     validation: Array
     by: str
+    folds: Array  # for each sample, to cross-validate with
 
 
 def split(data: Dataset, group: str | None) -> Split:
@@ -37,8 +40,15 @@ def split(data: Dataset, group: str | None) -> Split:
     held = np.isin(draws, list(_held_groups(draws, data.targets, share, 5 if by == "sample" else 2)))
     training = np.flatnonzero(~held & ~_overlapping(data, held))
     if len(np.unique(data.targets[training])) < len(data.labels):  # so little data that overlap takes a class
-        return Split(np.arange(len(held)), np.zeros(0, int), by)
-    return Split(training, np.flatnonzero(held), by)
+        return Split(np.arange(len(held)), np.zeros(0, int), by, _folds(draws, data.targets))
+    return Split(training, np.flatnonzero(held), by, np.where(held, HELD_OUT, _folds(draws, data.targets)))
+
+
+def _folds(draws: Array, targets: Array) -> Array:
+    """Deal the groups out in turn, class by class."""
+    groups, firsts, group_of = np.unique(draws, return_index=True, return_inverse=True)
+    turns: Array = np.lexsort((groups, targets[firsts])).argsort()
+    return turns[group_of] % FOLDS
 
 
 def _draws(data: Dataset, group: str | None) -> tuple[Array, str]:
@@ -49,9 +59,7 @@ def _draws(data: Dataset, group: str | None) -> tuple[Array, str]:
             raise InputError(f"--group {group} puts every sample in one group, which leaves none to hold out.")
         return np.array([_hash(name.encode()) for name in names]), "group"
     if not (isinstance(data.contract, SignalContract) and data.contract.windows):
-        # Copies of a sample, and for photos re-saved ones, have the same key.
-        is_photo = data.contract.kind == "image" and min(data.contract.shape[1:]) > 32
-        return np.array([_hash(key) for key in map(_outline if is_photo else fingerprint, data.samples)]), "sample"
+        return np.array([_hash(key) for key in kinship(data)]), "sample"
     recordings = [{item.group for item in data.items if item.label == label} for label in data.labels]
     if min(map(len, recordings)) >= LEAST_RECORDINGS:
         keys: list[object] = [item.group for item in data.items]
@@ -61,9 +69,9 @@ def _draws(data: Dataset, group: str | None) -> tuple[Array, str]:
         block = max(data.contract.shape[1], min(WINDOWS_PER_BLOCK * data.contract.shape[1], shortest_class // 5))
         keys, by = [(item.id, _start(item) // block) for item in data.items], "block of time"
     firsts: dict[object, float] = {}
-    for key, sample in zip(keys, data.samples, strict=True):
+    for key, exact in zip(keys, data.fingerprints, strict=True):
         if key not in firsts:
-            firsts[key] = _hash(fingerprint(sample))
+            firsts[key] = _hash(exact)
     return np.array([firsts[key] for key in keys]), by
 
 
@@ -89,14 +97,6 @@ def _start(window: Item) -> int:
 
 def _hash(key: bytes) -> float:
     return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest()) / 2**48
-
-
-def _outline(image: Array) -> bytes:
-    """Record which cells of a coarse grid are lighter than the median."""
-    grey = image.mean(axis=0)
-    height, width = grey.shape[0] // 6, grey.shape[1] // 6
-    cells = grey[: 6 * height, : 6 * width].reshape(6, height, 6, width).mean(axis=(1, 3))
-    return bytes(np.packbits(cells > np.median(cells)))
 
 
 def _held_groups(draws: Array, targets: Array, share: float, least_groups: int) -> set[float]:

@@ -1,5 +1,6 @@
 """A checkpoint to a published bundle. Both formats are proved against the eager network first."""
 
+import math
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -36,6 +37,7 @@ from .timing import time_graphs
 
 TOLERANCE = 1e-4
 PROVED_BATCHES = (1, 2, 7, 96)
+LARGE_SAMPLE, LARGE_BATCH = 50_000, 8  # Samples of more values are proved in a batch of this size at most.
 PROBES = 3
 WORTH_A_FILE = 0.92
 
@@ -49,9 +51,11 @@ def export(
     if saved.progress:
         raise ConvserveError(f"{checkpoint} is an unfinished run. Repeat its train command to resume it.")
     files = {FINGERPRINTS: extras["fingerprints"].numpy().tobytes()}
-    if (examples := Path(checkpoint) / EXAMPLES).is_file():
+    folder = Path(checkpoint).parent if Path(checkpoint).is_file() else Path(checkpoint)
+    if (examples := folder / EXAMPLES).is_file():
         files[EXAMPLES] = examples.read_bytes()
-    return publish_network(network, saved, files, name, Store(store), promote=promote)
+    samples = np.load(kept) if (kept := folder / checkpoints.PROOF_SAMPLES).is_file() else None
+    return publish_network(network, saved, files, name, Store(store), promote=promote, samples=samples)
 
 
 def publish_network(
@@ -63,12 +67,16 @@ def publish_network(
     *,
     promote: bool,
     version: str | None = None,
+    samples: Array | None = None,
 ) -> Publication:
-    probe = probe_around(network.normalise.mean.numpy(), network.normalise.std.numpy())
-    inputs = probe.inputs(saved.input.shape, max(PROVED_BATCHES))
+    """Real `samples` make the fairer proof: on noise, a model of smooth data gives logits too large to round alike."""
+    shape = saved.input.shape
+    probe = probe_around(network.normalise.mean.numpy()[: shape[0]], network.normalise.std.numpy()[: shape[0]])
+    count = proof_size(shape)
+    inputs = probe.inputs(shape, count) if samples is None else np.resize(samples, (count, *shape))
     example = torch.from_numpy(inputs[:2])
     with torch.inference_mode():
-        logits = network(torch.from_numpy(inputs)).numpy()
+        logits, probed = (network(torch.from_numpy(x)).numpy() for x in (inputs, probe.inputs(shape, PROBES)))
     files = files | {
         ONNX: onnxscript.optimizer.optimize(torchscript.to_onnx(network, example)).SerializeToString(),
         TORCHSCRIPT: torchscript.trace(network, example),
@@ -80,7 +88,11 @@ def publish_network(
     if faster := faster_graph(files[ONNX], inputs, logits):
         files[CPU_ONNX] = faster
     described = saved.model_dump(include={"input", "labels", "layers", "metrics", "training"}, mode="json")
-    return store.publish(name, manifest_of(files, probe, logits, **described), files, promote=promote, version=version)
+    return store.publish(name, manifest_of(files, probe, probed, **described), files, promote=promote, version=version)
+
+
+def proof_size(shape: tuple[int, ...]) -> int:
+    return max(PROVED_BATCHES) if math.prod(shape) <= LARGE_SAMPLE else LARGE_BATCH
 
 
 def manifest_of(files: dict[str, bytes], probe: Probe, logits: Array, **fields: Any) -> Manifest:
@@ -94,7 +106,9 @@ def manifest_of(files: dict[str, bytes], probe: Probe, logits: Array, **fields: 
 
 def prove(engine: Engine, inputs: Array, logits: Array) -> None:
     together = engine(inputs)[LOGITS]
-    comparisons = [(f"at batch {size}", engine(inputs[:size])[LOGITS], logits[:size]) for size in PROVED_BATCHES]
+    smaller = [size for size in PROVED_BATCHES if size < len(inputs)]
+    comparisons = [(f"at batch {size}", engine(inputs[:size])[LOGITS], logits[:size]) for size in smaller]
+    comparisons.append((f"at batch {len(inputs)}", together, logits))
     alone = np.concatenate([engine(inputs[index : index + 1])[LOGITS] for index in range(7)])
     comparisons.append(("for a sample alone and in a batch", alone, together[:7]))
     for case, got, expected in comparisons:

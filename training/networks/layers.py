@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import nn
 
-from convserve.errors import InputError
+from convserve.errors import InputError, is_out_of_memory
 from convserve.store.contract import Stored
 
 from ..options import ActivationName, PoolName
@@ -131,7 +131,9 @@ def build(layers: Sequence[Layer], shape: Shape) -> Network:
         module = layer.build(tuple(sample.shape[1:])).eval()
         try:
             sample = module(sample)
-        except RuntimeError:
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             advice = "Use a larger --size or --window, more --padding, or smaller --kernels or --strides."
             raise InputError("\n".join([*trail, f"  {describe(layer)}: nothing is left", advice])) from None
         parts.append(Part(describe(layer), module))

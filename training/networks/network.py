@@ -18,11 +18,13 @@ class Part(NamedTuple):
 class Network(nn.Module):
     """The body turns normalised samples into features, and the head turns those into logits."""
 
-    def __init__(self, shape: tuple[int, ...], body: Sequence[Part], head: nn.Linear) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], body: Sequence[Part], head: nn.Linear, is_pretrained: bool = False
+    ) -> None:
         super().__init__()
         self.normalise = Normalise(shape)
         self.body = nn.Sequential(*(part.module for part in body))
-        self.head = head
+        self.head, self.is_pretrained = head, is_pretrained
         self.parts = [Part("normalise", self.normalise), *body, Part("dense", head)]
         self.eval()
 

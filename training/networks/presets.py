@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from convserve.errors import InputError
 
-from ..options import Architecture, Options, PoolName
+from ..options import Options, PoolName
 from .layers import Activation, Conv, Dense, Layer, Plain, Pool, Shape
 
 
@@ -64,16 +64,14 @@ PRESETS = {preset.__name__: preset for preset in (lenet, cnn2d, cnn1d, textbook,
 AXES = {"lenet": 3, "cnn2d": 3, "cnn1d": 2}
 
 
-def design(options: Options, shape: Shape, classes: int) -> tuple[Architecture, list[Layer]]:
-    default: Architecture = "cnn2d" if len(shape) == 3 else "cnn1d"
+def design(options: Options, shape: Shape, classes: int) -> tuple[str, list[Layer]]:
+    default = "cnn2d" if len(shape) == 3 else "cnn1d"
     arch = options.arch or default
     if AXES.get(arch, len(shape)) != len(shape):
         raise InputError(f"{arch} cannot take samples of shape {list(shape)}. Use --arch {default}.")
-    changes = options.model_dump(
-        include={"widths", "kernels", "strides", "padding", "pool", "dense"}, exclude_none=True
-    )
-    if arch == "linear" and (changes or options.activation != "relu"):
-        raise InputError(f"linear is one dense layer, so --{next(iter(changes), 'activation')} does not apply.")
+    if arch == "linear" and options.layer_flags:
+        raise InputError(f"linear is one dense layer, so --{options.layer_flags[0]} does not apply.")
+    changes = options.model_dump(include=set(options.layer_flags) - {"activation"})
     preset = replace(PRESETS[arch](shape), **changes)
     for flag in ("kernels", "strides", "padding"):
         if len(changes.get(flag, ())) > len(preset.widths):

@@ -12,9 +12,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 from convserve.reports.pictures import feature_maps, picture
 
-from .loop import Trainer, logits_of
-from .networks.layers import ACTIVATIONS
-from .networks.network import Network
+from ..networks.layers import ACTIVATIONS
+from ..networks.network import Network
+from .loop import Inputs, Trainer, logits_of
 
 CURVE_POINTS = 60
 
@@ -22,7 +22,7 @@ CURVE_POINTS = 60
 def watch(
     trainer: Trainer,
     network: Network,
-    validation: tuple[torch.Tensor, torch.Tensor],
+    validation: tuple[Inputs, torch.Tensor],
     curves: dict[str, list[float]],
     folder: Path,
     console: Console,

@@ -1,4 +1,4 @@
-"""The training loop: the data set as one tensor, and a learning rate that rises, holds and falls to zero."""
+"""The training loop, with a learning rate that rises, holds and falls to zero."""
 
 import ctypes
 import math
@@ -14,18 +14,21 @@ from torch.optim.swa_utils import update_bn
 
 from convserve.cpus import cpu_budget
 from convserve.errors import ConvserveError
+from convserve.items import Array
 from convserve.limits import MIB
 
-from .checkpoint import Tensors
-from .data.augment import choose_augmentation
-from .networks.network import Network
+from ..checkpoint import Tensors
+from ..data.augment import choose_augmentation
+from ..data.spool import SpooledSamples
+from ..networks.network import Network
+from ..options import Options
 from .optimisers import OPTIMISERS
-from .options import Options
 
 LABEL_SMOOTHING = 0.05
 HARD_ERROR = 0.07  # training error, at the end of the first quarter, above which images get twice the epochs
 SETTLING_STEPS = 100  # in a shorter run, batch norm's running statistics lag behind the weights
 SIGNAL_STEPS = 1500
+VALUES_AT_ONCE = 1_250_000
 
 
 class Step(NamedTuple):
@@ -34,13 +37,33 @@ class Step(NamedTuple):
     ends_epoch: bool
 
 
+class Inputs:
+    """These are some of a data set's samples. Small ones lie on the device as one tensor, and large ones on disk."""
+
+    def __init__(self, samples: Array | SpooledSamples, indices: Array, device: torch.device) -> None:
+        self.shape: tuple[int, ...] = samples[0].shape
+        self._indices, self._device = indices, device
+        self._samples = (
+            samples if isinstance(samples, SpooledSamples) else torch.from_numpy(samples[indices]).to(device)
+        )
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, batch: torch.Tensor) -> torch.Tensor:
+        if isinstance(self._samples, torch.Tensor):
+            return self._samples[batch]
+        return torch.from_numpy(self._samples[self._indices[batch.numpy()]]).to(self._device)
+
+
 class Trainer:
-    def __init__(self, network: Network, x: torch.Tensor, y: torch.Tensor, options: Options) -> None:
+    def __init__(self, network: Network, x: Inputs, y: torch.Tensor, options: Options) -> None:
         self._x, self._y, self._options = x, y, options
-        is_image = x.ndim == 4
+        is_image = len(x.shape) == 3
         self._layout = torch.channels_last if is_image and options.optimizer != "lbfgs" else torch.contiguous_format
         self._network = network.for_training().to(memory_format=self._layout)
-        self._augment = choose_augmentation(options, is_image)
+        self._augment = choose_augmentation(options, is_image, network.is_pretrained)
+        self._trains_batch_norms = not network.is_pretrained
         # Rare classes count for more, but not so much that a few of their samples steer the whole network.
         weights = y.bincount().clamp(min=1).rsqrt()
         self._weights = weights / weights[y].mean()
@@ -48,7 +71,8 @@ class Trainer:
         kind = OPTIMISERS[options.optimizer]
         is_cnn1d = not is_image and options.arch in (None, "cnn1d")  # small and normalised, it takes larger steps
         self._peak_rate = options.lr or kind.learning_rate * (2 if is_cnn1d and options.optimizer == "adamw" else 1)
-        self._new_optimiser = partial(kind.build, list(network.parameters()), self._peak_rate)
+        free = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        self._new_optimiser = partial(kind.build, free, self._peak_rate)
         self._optimiser = self._new_optimiser()
         usual_batch = (128 if len(x) > 20_000 else 64) if is_image else 32
         self.batches = min(math.ceil(len(x) / (options.batch_size or max(usual_batch, kind.least_batch))), len(x) // 2)
@@ -77,8 +101,10 @@ class Trainer:
             is_hard = 1 - sum(late) / len(late) > HARD_ERROR
             if self._may_extend and is_hard and self.epoch == math.ceil(self._first_quarter):
                 self.epochs *= 2
-            if self.epoch == self.epochs and self.epochs * self.batches < SETTLING_STEPS:
-                update_bn(self._x[torch.randperm(len(self._x))].tensor_split(self.batches), self._network)
+            is_unsettled = self._trains_batch_norms and self.epochs * self.batches < SETTLING_STEPS
+            if self.epoch == self.epochs and is_unsettled:
+                batches = torch.randperm(len(self._x)).tensor_split(self.batches)
+                update_bn((self._x[batch] for batch in batches), self._network)
             self._network.eval()
             yield Step(loss, accuracy, True)
 
@@ -137,5 +163,6 @@ def diverged() -> ConvserveError:
 
 
 @torch.no_grad()
-def logits_of(network: nn.Module, x: torch.Tensor) -> torch.Tensor:
-    return torch.cat([network(batch) for batch in torch.split(x, 256)])
+def logits_of(network: nn.Module, x: Inputs) -> torch.Tensor:
+    size = max(1, min(256, VALUES_AT_ONCE // math.prod(x.shape)))
+    return torch.cat([network(x[batch]) for batch in torch.arange(len(x)).tensor_split(math.ceil(len(x) / size))])

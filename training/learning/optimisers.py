@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import optim
 
-from .options import OptimiserName
+from ..options import OptimiserName
 
 
 class Optimiser(NamedTuple):

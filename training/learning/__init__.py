@@ -1,0 +1,1 @@
+"""How a network comes by its weights: by gradient descent, or as a head on a pretrained body."""

@@ -1,0 +1,25 @@
+"""Temperature scaling: one number that makes confidence match accuracy, and changes no prediction."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+LEAST_SAMPLES = 100
+
+
+def best_temperature(logits: torch.Tensor, targets: torch.Tensor, doublings: int = 2) -> tuple[float, float]:
+    """Return the lowest loss and the temperature that gives it, which is within `doublings` of 1."""
+    # Each target gives up a share of one sample, or a perfect score would call for infinite confidence.
+    return min(
+        (float(functional.cross_entropy(logits / temperature, targets, label_smoothing=1 / len(targets))), temperature)
+        for temperature in torch.logspace(-doublings, doublings, 81, base=2).tolist()
+    )
+
+
+@torch.no_grad()
+def calibrate(head: nn.Linear, logits: torch.Tensor, targets: torch.Tensor) -> float:
+    """Fold the best temperature into the head, and return it."""
+    _, temperature = best_temperature(logits, targets)
+    for parameter in head.parameters():
+        parameter.div_(temperature)
+    return temperature

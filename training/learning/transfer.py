@@ -1,0 +1,227 @@
+"""Learning from a pretrained body: a head on its frozen features, or on those of a fine-tuned copy if that is better.
+
+Counts set the amount of work, never the clock, so a run repeats.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from rich.console import Console
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from convserve.cpus import cpu_budget
+from convserve.engines import LOGITS
+from convserve.engines.onnx import OnnxEngine
+from convserve.items import Array
+
+from ..data.augment import change_photos
+from ..data.dataset import Dataset
+from ..data.split import HELD_OUT, Split
+from ..exporting import torchscript
+from ..networks.backbones import Features
+from ..networks.network import Network
+from ..options import Options
+from ..progress import tracked
+from .calibration import best_temperature
+from .discriminant import NEVER, Discriminant, Views
+from .optimisers import OPTIMISERS
+
+PICTURES_AT_ONCE = 48
+CHANGED_VIEWS = 600  # A small set gets up to four of each picture. A large one gets one of every fourth.
+RIDGES = (2, 0.4, 0.08)  # These suit up to 1,000 pictures, and shrink beyond.
+CLEAR_GAIN = 0.95  # The more elaborate of two choices must bring the loss below this share of the other's.
+CLEAR_HARM = 0.02  # Changed views are dropped if they cost this much accuracy on pictures as they are.
+LEAST_TO_JUDGE = 20  # Fewer held-out pictures cannot tell whether fine-tuning helped.
+TUNED_SHARE = 0.25  # of the body's weight tensors, from its end
+TUNING_PICTURES, TUNING_BATCH, TUNING_RATE = 1100, 8, 1 / 10  # The rate is a share of the optimiser's usual one.
+HEAVIEST_ON_A_CPU = 2.5e9  # multiply-adds a picture
+
+
+class Setting(NamedTuple):
+    """This is what cross-validation chooses for a head."""
+
+    width: int  # how many of the features it takes: all, or only those of the whole picture
+    is_augmented: bool
+    ridge: float
+
+
+class Trial(NamedTuple):
+    setting: Setting
+    logits: Tensor  # out of fold, for each view
+    loss: float
+    temperature: float
+
+
+class Transfer:
+    def __init__(self, data: Dataset, split: Split, options: Options, device: torch.device, console: Console) -> None:
+        self._data, self._split, self._options, self._device, self._console = data, split, options, device, console
+        count = len(data.items)
+        changed = max(count // 4, min(CHANGED_VIEWS, 4 * count)) if options.augment else 0
+        # The pictures as they are come first, and the changed ones after them.
+        shuffled = np.random.default_rng(options.seed).permutation(count)
+        self._pictures = np.concatenate([np.arange(count), np.resize(shuffled, changed)])
+        self._targets = torch.from_numpy(data.targets[self._pictures])
+        self._folds = torch.from_numpy(split.folds[self._pictures])
+        self.is_fine_tuned = False
+
+    def learn(self, frozen: Network, tune: Callable[[Network, Options], None]) -> Network:
+        """Return the better network, with its head. `tune` must train a network's free weights by gradient descent."""
+        self._console.print("Fitting a head to the frozen features.")
+        features = self._features(frozen)
+        overall_width = _overall_width(frozen, self._batch(np.arange(1)))
+        trial = self._cross_validate(features, overall_width)
+        self.out_of_fold = (trial.logits[: len(self._data.items)] / trial.temperature).softmax(1).numpy()
+        self._adopt(frozen, self._discriminant(features, trial.setting), trial.setting, trial.temperature)
+        if reason := self._reason_not_to_tune(frozen, trial):
+            self._console.print(f"The backbone stays frozen: {reason}.")
+            return frozen
+
+        tuned = copy.deepcopy(frozen)
+        teacher = trial.setting._replace(width=overall_width, ridge=RIDGES[0])
+        weight, bias = self._discriminant(features, teacher).linear(teacher.ridge, HELD_OUT)
+        self._set_head(tuned, weight, bias, 2 * trial.temperature)
+        del features
+        self._fine_tune(tuned, trial.setting, tune)
+        features = self._features(tuned)
+        discriminant = self._discriminant(features, trial.setting)
+        held = self._judged(trial.setting) & (self._folds == HELD_OUT)
+        weight, bias = discriminant.linear(trial.setting.ridge, HELD_OUT)
+        loss, temperature = _calibrated(features[held, : trial.setting.width] @ weight.T + bias, self._targets[held])
+        frozen_loss, _ = _calibrated(trial.logits[held], self._targets[held])
+        self.is_fine_tuned = loss < CLEAR_GAIN * frozen_loss
+        self._console.print(
+            f"Held-out loss is {frozen_loss:.3f} frozen and {loss:.3f} fine-tuned. "
+            f"Keeping the {'fine-tuned' if self.is_fine_tuned else 'frozen'} backbone."
+        )
+        if self.is_fine_tuned:
+            self._adopt(tuned, discriminant, trial.setting, temperature)
+        return tuned if self.is_fine_tuned else frozen
+
+    def finish_on_all(self, network: Network) -> None:
+        self._set_head(network, *self._head_of_all)
+
+    def _adopt(self, network: Network, discriminant: Discriminant, setting: Setting, temperature: float) -> None:
+        self._set_head(network, *discriminant.linear(setting.ridge, HELD_OUT), temperature)
+        self._head_of_all = *discriminant.linear(setting.ridge), temperature
+
+    @torch.no_grad()
+    def _set_head(self, network: Network, weight: Tensor, bias: Tensor, temperature: float) -> None:
+        network.head.weight.zero_()[:, : weight.shape[1]] = weight / temperature
+        # As in training from scratch, a common class is favoured by the square root of its size.
+        sizes = torch.from_numpy(np.bincount(self._data.targets))
+        network.head.bias[:] = bias / temperature + (sizes / sizes.max()).log() / 2
+
+    def _batch(self, rows: Array) -> Tensor:
+        return torch.from_numpy(self._data.samples[self._pictures[rows]]).to(self._device)
+
+    def _features(self, network: Network) -> Tensor:
+        torch.manual_seed(self._options.seed)  # The frozen and the tuned network see the same changes.
+        features = torch.empty(len(self._pictures), network.head.in_features)
+        batches = torch.arange(len(features)).tensor_split(math.ceil(len(features) / PICTURES_AT_ONCE))
+        with _extractor(network, self._batch(np.arange(1))) as extract:
+            for rows in tracked(batches, len(batches), "Computing features", self._console):
+                x, is_changed = self._batch(rows.numpy()), rows >= len(self._data.items)
+                if is_changed.any():
+                    x[is_changed] = change_photos(x[is_changed])
+                features[rows] = extract(x)
+        return features
+
+    def _cross_validate(self, features: Tensor, overall_width: int) -> Trial:
+        """Where a defect lies says nothing of its kind, and light may be the very thing that is classified."""
+        self._console.print("Cross-validating the head.")
+        ridges = [ridge * min(1, 1000 / len(self._data.items)) for ridge in RIDGES]
+        best = self._best_ridge(features, overall_width, self._options.augment, ridges)
+        if overall_width < features.shape[1]:
+            placed = self._best_ridge(features, features.shape[1], self._options.augment, ridges)
+            best = placed if placed.loss < CLEAR_GAIN * best.loss else best
+        if self._options.augment:
+            plain = self._best_ridge(features, best.setting.width, False, [best.setting.ridge])
+            if self._accuracy(plain) > self._accuracy(best) + CLEAR_HARM and plain.loss < best.loss:
+                self._console.print("Changes of light and viewpoint blur these classes, so none are made.")
+                return plain
+        return best
+
+    def _best_ridge(self, features: Tensor, width: int, is_augmented: bool, ridges: list[float]) -> Trial:
+        trials, settings = [], [Setting(width, is_augmented, ridge) for ridge in ridges]
+        answers = self._discriminant(features, settings[0]).out_of_fold(ridges, HELD_OUT)
+        for setting, answered in zip(settings, answers, strict=True):
+            logits = torch.zeros(len(self._pictures), len(self._data.labels))
+            logits[: len(answered)] = answered
+            rows = self._judged(setting) & (self._folds != HELD_OUT)
+            trials.append(Trial(setting, logits, *_calibrated(logits[rows], self._targets[rows])))
+        return min(trials, key=lambda trial: trial.loss)
+
+    def _judged(self, setting: Setting) -> Tensor:
+        """Mark the views that a head of this setting learns from and is judged on."""
+        return torch.arange(len(self._pictures)) < (
+            len(self._pictures) if setting.is_augmented else len(self._data.items)
+        )
+
+    def _discriminant(self, features: Tensor, setting: Setting) -> Discriminant:
+        count = int(self._judged(setting).sum())
+        views = Views(features[:count, : setting.width], self._targets[:count], self._folds[:count])
+        return Discriminant(views, len(self._data.labels))
+
+    def _accuracy(self, trial: Trial) -> float:
+        rows = self._split.training
+        return float((trial.logits[rows].argmax(1) == self._targets[rows]).float().mean())
+
+    def _reason_not_to_tune(self, network: Network, trial: Trial) -> str | None:
+        if len(self._split.validation) < LEAST_TO_JUDGE:
+            return f"fewer than {LEAST_TO_JUDGE} pictures are held out to judge fine-tuning by"
+        if self._options.epochs:
+            return None
+        if (trial.logits.argmax(1) == self._targets)[self._judged(trial.setting)].all():
+            return "its head makes no mistake out of fold"
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            network(self._batch(np.arange(1)))
+        if self._device.type == "cpu" and counter.get_total_flops() / 2 > HEAVIEST_ON_A_CPU:
+            return "it is slow to fine-tune on a CPU. To try that anyway, give --epochs"
+        return None
+
+    def _fine_tune(self, network: Network, setting: Setting, tune: Callable[[Network, Options], None]) -> None:
+        """The head stays as it is, so that the body learns to suit it."""
+        tensors = list(network.body.parameters())
+        network.requires_grad_(False)
+        for tensor in tensors[-math.ceil(TUNED_SHARE * len(tensors)) :]:
+            tensor.requires_grad_(True)
+        told = self._options
+        plan = {
+            "epochs": told.epochs or max(2, round(TUNING_PICTURES / len(self._split.training))),
+            "batch_size": told.batch_size or TUNING_BATCH,
+            "lr": told.lr or TUNING_RATE * OPTIMISERS[told.optimizer].learning_rate,
+            "augment": setting.is_augmented,
+        }
+        tune(network, told.model_copy(update=plan))
+
+
+@contextmanager
+def _extractor(network: Network, example: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
+    """On a CPU, ONNX Runtime with a picture for each core takes half the time that torch does."""
+    if example.is_cuda:
+        with torch.no_grad():
+            yield lambda x: network.features(x).cpu()
+        return
+    graph = torchscript.to_onnx(nn.Sequential(network.normalise, network.body).eval(), example)
+    engine = OnnxEngine(graph.SerializeToString(), "cpu", 1)
+    with ThreadPoolExecutor(cpu_budget()) as pool:
+        yield lambda x: torch.from_numpy(np.vstack([one[LOGITS] for one in pool.map(engine, x.numpy()[:, None])]))
+
+
+@torch.no_grad()
+def _overall_width(network: Network, x: Tensor) -> int:
+    body = next(module for module in network.body if isinstance(module, Features))
+    return body.overall_and_placed(network.normalise(x))[0].shape[1]
+
+
+def _calibrated(logits: Tensor, targets: Tensor) -> tuple[float, float]:
+    """Return the loss and the temperature, from the rows for which every class had something to learn from."""
+    is_fair = (logits > NEVER / 2).all(1)
+    return best_temperature(logits[is_fair], targets[is_fair], doublings=10) if is_fair.any() else (0.0, 100.0)
