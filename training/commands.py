@@ -10,7 +10,7 @@ from convserve.flags import DEFAULT_STORE, DeviceFlag, ModelName, StoreFlag, Tab
 from convserve.reading.uris import shown
 from convserve.store.contract import ImageFit
 
-from .options import ActivationName, Options, PoolName
+from .options import ActivationName, PoolName, TypedOptions
 
 Promote = Annotated[bool, Parameter(help="Let the new version become the default, if it is compatible.")]
 
@@ -22,7 +22,7 @@ def train(
     name: str,
     test: str | None = None,
     recipe: Path | None = None,
-    options: Annotated[Options | None, Parameter(name="*")] = None,
+    options: Annotated[TypedOptions | None, Parameter(name="*")] = None,
     table: Tables = None,
     promote: Promote = True,
     examples: Annotated[bool, Parameter(negative=())] = False,
@@ -46,7 +46,8 @@ def train(
     from . import train
 
     given = {name: value for name, value in asdict(table).items() if value is not None} if table else {}
-    train(**flags, **given, **(options.model_dump(exclude_unset=True) if options else {}))
+    given |= {name: getattr(options, name) for name in options.model_fields_set} if options else {}
+    train(**flags, **given)
 
 
 def export(checkpoint: Path, /, *, name: str, promote: Promote = True, store: StoreFlag = DEFAULT_STORE) -> None:

@@ -25,7 +25,6 @@ CHOICES = {"activation": ActivationName, "pool": PoolName, "optimizer": Optimise
 LARGEST_SIDE = 512
 
 Count = Annotated[int, Field(ge=1)]
-# The command line hands these over as typed, so that flags, recipes and Python get the same checks.
 AS_TYPED = Parameter(converter=lambda _, tokens: tokens[0].value, n_tokens=1, negative=())
 Counts = Annotated[tuple[Count, ...] | None, AS_TYPED]
 
@@ -120,7 +119,8 @@ class Options(BaseModel):
     def _split_numbers(cls, value: object) -> object:
         if value in ([], ()):
             raise ValueError("give at least one number.")
-        return str(value).split(",") if isinstance(value, str | int) else value
+        typed = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+        return None if value is None else typed.split(",")
 
     @field_validator("size", mode="before")
     @classmethod
@@ -151,6 +151,15 @@ class Options(BaseModel):
     def sides(self) -> tuple[int, int] | None:
         height, _, width = (self.size or "").partition("x")
         return (int(height), int(width)) if self.size else None
+
+
+class TypedOptions(Options):
+    """The command line hands its flags over unchecked, so that they get the same messages as recipes and Python do."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _leave_unchecked(cls, values: dict[str, Any], check: object) -> Self:
+        return cls.model_construct(**values)
 
 
 def _nearest(word: str, known: list[str]) -> str:

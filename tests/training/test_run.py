@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from convserve.training import export, run, train
-from convserve.training.calibration import calibrate
+from convserve.training import checkpoint, export, run, train
 from convserve.training.data import named
 from convserve.training.exporting.bundles import prove
-from convserve.training.loop import Trainer
+from convserve.training.learning.calibration import calibrate
+from convserve.training.learning.loop import Trainer
 from support import SAMPLES, free_ports
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -54,6 +54,37 @@ def test_a_resumed_run_equals_an_unbroken_one(trained, tmp_path, monkeypatch, da
     monkeypatch.setattr(Trainer, "_step", lambda self, batch, epoch: epochs.append(epoch) or step(self, batch, epoch))
     resumed = trained(data, **options)
     assert epochs[0] > 2 and resumed.checkpoint == unfinished and weights(resumed) == weights(unbroken)
+
+
+def test_a_run_in_progress_is_not_resumed_by_an_identical_one(trained, monkeypatch):
+    save, others = checkpoint.save, []
+
+    def save_and_start_another(*arguments):
+        save(*arguments)
+        monkeypatch.setattr(checkpoint, "save", save)
+        others.append(trained(MOTION, epochs=2, arch="cnn1d"))
+
+    monkeypatch.setattr(checkpoint, "save", save_and_start_another)
+    first = trained(MOTION, epochs=2, arch="cnn1d")
+    assert first.checkpoint != others[0].checkpoint and weights(first) == weights(others[0])
+
+
+def test_smooth_spectra_are_proved_on_samples_like_them(trained, tmp_path):
+    random, labels, wavelength = np.random.default_rng(0), np.arange(60) % 3, np.linspace(0, 1, 601)
+    peaks = 0.002 * np.exp(-(((wavelength - 0.3 - 0.2 * labels[:, None]) / 0.15) ** 2))
+    np.savez(tmp_path / "d.npz", x=random.uniform(0.2, 1, (60, 1)) + 0.1 * wavelength + peaks, y=labels)
+    result = trained(tmp_path / "d.npz", epochs=15)
+    assert np.abs(result.publication.bundle.manifest.probe.logits).max() > 200  # which is what noise gives
+    export(result.checkpoint, "again", tmp_path / "store")
+    for format in ("onnx", "torchscript"):
+        assert convserve.load("again", tmp_path / "store", format=format).labels == ("0", "1", "2")
+
+
+def test_a_store_that_cannot_be_written_is_found_before_training(trained, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConvserveError):
+        trained(MOTION, store=tmp_path / "file/store")
+    assert not (tmp_path / "runs").exists()
 
 
 def test_the_seed_matters(trained):

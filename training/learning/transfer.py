@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from convserve.cpus import cpu_budget
 from convserve.engines import LOGITS
 from convserve.engines.onnx import OnnxEngine
+from convserve.errors import InputError
 from convserve.items import Array
 
 from ..data.augment import change_photos
@@ -209,7 +210,11 @@ def _extractor(network: Network, example: Tensor) -> Iterator[Callable[[Tensor],
         with torch.no_grad():
             yield lambda x: network.features(x).cpu()
         return
-    graph = torchscript.to_onnx(nn.Sequential(network.normalise, network.body).eval(), example)
+    try:
+        graph = torchscript.to_onnx(nn.Sequential(network.normalise, network.body).eval(), example)
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error).splitlines()[0][:200]
+        raise InputError(f"This backbone cannot be exported to ONNX, so choose another --arch. {reason}") from None
     engine = OnnxEngine(graph.SerializeToString(), "cpu", 1)
     with ThreadPoolExecutor(cpu_budget()) as pool:
         yield lambda x: torch.from_numpy(np.vstack([one[LOGITS] for one in pool.map(engine, x.numpy()[:, None])]))

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 import timm
 
-from convserve.errors import ConvserveError, InputError
+from convserve.errors import InputError
 from convserve.store.manifest import checksum
 
 from ..hub import download
@@ -66,6 +66,8 @@ class Pretrained:
         arguments = self.config.get("model_args", {}) | ({"img_size": list(sides)} if self._takes_one_size else {})
         try:
             model = timm.create_model(f"local-dir:{self.folder}", pretrained=True, **arguments | {"num_classes": 0})
+            if self._takes_one_size and getattr(model, "dynamic_img_size", False):
+                arguments["dynamic_img_size"] = False  # ONNX cannot resample position embeddings as timm does.
             stages = earlier_stages(model, sides)
             backbone = Backbone(
                 architecture=self.config["architecture"], arguments=arguments, sides=sides, stages=stages

@@ -30,6 +30,14 @@ def test_copies_stay_together(tmp_path):
     assert len(parts.validation) and not set(parts.validation % 100) & set(parts.training % 100)
 
 
+def test_a_fixed_camera_does_not_make_one_group(tmp_path):
+    random, scene = np.random.default_rng(0), np.tile(np.linspace(40, 200, 48), (48, 1))
+    np.savez(tmp_path / "d", x=(scene + random.normal(0, 3, (100, 48, 48))).astype(np.uint8), y=np.arange(100) % 2)
+    data, parts = divided(tmp_path / "d.npz")
+    assert 8 <= len(parts.validation) <= 12
+    assert np.ptp(np.bincount(5 * data.targets[parts.training] + parts.folds[parts.training])) <= 4
+
+
 def steps_of(data, indices):
     return set(data.samples[indices, 0].ravel().tolist())
 
@@ -59,6 +67,6 @@ def test_photos_group_by_a_pattern_in_their_paths(tmp_path):
         file = tmp_path / str(index % 2) / f"w{index // 10}_{index}.png"
         file.write_bytes(encoded(random.integers(0, 255, (9, 9), np.uint8)))
     data, parts = divided(tmp_path, group=r"(w\d+)_")
-    assert len(parts.validation) == 10 and len({data.rows[i].id.split("/")[-1][:2] for i in parts.validation}) == 1
+    assert len(parts.validation) == 10 and len({data.items[i].id.split("/")[-1][:2] for i in parts.validation}) == 1
     with pytest.raises(InputError, match="neither a column"):
         divided(tmp_path, group="writer")

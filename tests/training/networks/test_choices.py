@@ -7,10 +7,10 @@ import onnx
 import pytest
 import torch
 from convserve.training import train
+from convserve.training.learning.optimisers import OPTIMISERS
 from convserve.training.networks.layers import ACTIVATIONS, Pool, build
 from convserve.training.networks.presets import PRESETS, design
-from convserve.training.optimisers import OPTIMISERS
-from convserve.training.options import CHOICES, Options, PoolName
+from convserve.training.options import CHOICES, Options, PoolName, PresetName
 
 import convserve
 from convserve.errors import InputError
@@ -46,7 +46,8 @@ def test_each_choice_trains_and_exports(easy, tmp_path, kind, choice):
 
 
 def test_the_tables_cover_the_options():
-    for table, option in [(PRESETS, "arch"), (ACTIVATIONS, "activation"), (OPTIMISERS, "optimizer")]:
+    assert set(PRESETS) == set(get_args(PresetName))
+    for table, option in [(ACTIVATIONS, "activation"), (OPTIMISERS, "optimizer")]:
         assert set(table) == set(get_args(CHOICES[option]))
 
 
