@@ -50,8 +50,8 @@ class Doubts(NamedTuple):
 
     def describe(self) -> list[str]:
         counts = {
-            "Samples that occur with different labels": len(self.contradictions),
-            "Samples that occur more than once": len(self.duplicates),
+            "Sets of samples that look the same but differ in label": len(self.contradictions),
+            "Sets of duplicates": len(self.duplicates),
             "Labels that may be wrong": len(self.suspects),
         }
         return [f"{what}: {count:,}. The report lists them." for what, count in counts.items() if count]

@@ -78,8 +78,8 @@ def _doubts(doubts: Doubts) -> str:
         return "".join(f"<li>{line}</li>" for line in lines)
 
     sections = [
-        ("Contradictions", "one sample with several labels", "ol", listed(doubts.contradictions)),
-        ("Duplicates", "one sample several times", "ol", listed(doubts.duplicates)),
+        ("Contradictions", "samples that look the same, with different labels", "ol", listed(doubts.contradictions)),
+        ("Duplicates", "samples that look the same", "ol", listed(doubts.duplicates)),
         ("Likeliest wrong labels", "as judged by a head that never saw the sample", "div", _mistakes(doubts.suspects)),
     ]
     return "".join(

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 OUTLINE_CELLS, THUMBNAIL_CELLS = 6, 12
 MOST_WITH_ONE_OUTLINE = 8  # More pictures than this share an outline because the camera is fixed.
-RESAVING_ERROR = 3 / 255  # Compressing or resizing a picture moves no cell of its thumbnail further.
+RESAVING_ERROR = 4 / 255  # Compressing or resizing a picture moves no cell of its thumbnail further.
 
 
 def outline(sample: Array) -> bytes | None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import timm
+from torch import nn
 
 from convserve.errors import InputError
 from convserve.store.manifest import checksum
@@ -65,9 +66,10 @@ class Pretrained:
     def build(self, sides: tuple[int, int], classes: int) -> tuple[Backbone, Network]:
         arguments = self.config.get("model_args", {}) | ({"img_size": list(sides)} if self._takes_one_size else {})
         try:
-            model = timm.create_model(f"local-dir:{self.folder}", pretrained=True, **arguments | {"num_classes": 0})
-            if self._takes_one_size and getattr(model, "dynamic_img_size", False):
-                arguments["dynamic_img_size"] = False  # ONNX cannot resample position embeddings as timm does.
+            model = self._loaded(arguments)
+            if getattr(model, "dynamic_img_size", False):  # ONNX cannot resample position embeddings as timm does.
+                arguments |= {"dynamic_img_size": False, "img_size": list(sides)}
+                model = self._loaded(arguments)
             stages = earlier_stages(model, sides)
             backbone = Backbone(
                 architecture=self.config["architecture"], arguments=arguments, sides=sides, stages=stages
@@ -82,6 +84,9 @@ class Pretrained:
         described = self.config["pretrained_cfg"]
         network.normalise.set(described["mean"], described["std"])
         return backbone, network
+
+    def _loaded(self, arguments: dict[str, Any]) -> nn.Module:
+        return timm.create_model(f"local-dir:{self.folder}", pretrained=True, **arguments | {"num_classes": 0})
 
 
 def _repository(name: str) -> str:
