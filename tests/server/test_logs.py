@@ -7,7 +7,7 @@ def test_requests_left_out_while_the_reader_stalls_are_counted(capfd, monkeypatc
     monkeypatch.setattr(logs, "MOST_PENDING", 3)
 
     def log_two():
-        logs.log_requests(1.5, [b"a", b"b"], [0.001, 0.002], "POST", '/%s"\n', ("m", "1"), 200, None)
+        logs.log_requests([b"a", b"b"], [1, 1], [2, 2], [0.001, 0.002], "POST", '/%s"\n', ("m", "1"), 200, None)
 
     for _ in range(5):
         log_two()

@@ -58,8 +58,8 @@ class Request:
         reply = result if isinstance(result, Reply) else error_reply(result, self.call.path)
         request_id = REQUEST_ID % next(_request_numbers)
         self.client.send(reply, request_id)
-        shared = self.call, reply.status, reply.error_type, model, started or self.arrived
-        metrics.requests.append((shared, request_id, self.arrived, perf_counter()))
+        kind = self.call, reply.status, reply.error_type, model
+        metrics.requests.append((kind, request_id, self.arrived, started or self.arrived, perf_counter()))
 
 
 class App:

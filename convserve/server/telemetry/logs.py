@@ -6,12 +6,14 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 
 from convserve.errors import json_line
 
+Times = Sequence[float]
+REQUEST_LINE = b'{"time": %.3f, "request_id": "%%s", "microseconds": %%d, %%s'  # It is filled in two steps.
 FLUSH_SECONDS = 0.1
 ATOMIC_WRITE = 4096  # a pipe keeps writes up to this size whole, so workers' lines never interleave
 MOST_PENDING = 50_000  # The server never waits for its log. If the reader stalls, further requests are only counted.
@@ -26,8 +28,8 @@ def log(event: str, level: str = "info", **fields: object) -> None:
     )
 
 
-def log_requests(ended: float, request_ids: Iterable[bytes], seconds: list[float], *shared: object) -> None:
-    """Log requests that were answered together."""
+def log_requests(ids: Sequence[bytes], starts: Times, ends: Times, seconds: Times, *shared: object) -> None:
+    """Times are by perf_counter. Requests that started together are a batch, and their lines share its end."""
     global _unlogged
     if len(_pending) >= MOST_PENDING:
         _unlogged += len(seconds)
@@ -35,9 +37,10 @@ def log_requests(ended: float, request_ids: Iterable[bytes], seconds: list[float
     if _unlogged:
         log("the log's reader stalled", "warning", requests_left_out=_unlogged)
         _unlogged = 0
-    line = b'{"time": %.3f, "request_id": "%%s", "microseconds": %%d, %%s' % ended
-    fields, pairs = _request_fields(*shared), zip(request_ids, seconds, strict=True)
-    _pending.extend([line % (request_id, int(taken * 1e6), fields) for request_id, taken in pairs])
+    offset, fields = time.time() - time.perf_counter(), _request_fields(*shared)
+    lines = {start: REQUEST_LINE % (end + offset) for start, end in dict(zip(starts, ends, strict=True)).items()}
+    requests = zip(starts, ids, seconds, strict=True)
+    _pending.extend([lines[start] % (request_id, int(taken * 1e6), fields) for start, request_id, taken in requests])
 
 
 @lru_cache(maxsize=256)

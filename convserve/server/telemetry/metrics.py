@@ -1,11 +1,10 @@
 """Requests and batches leave a record here. Soon after, a timer turns the records into counts and log lines."""
 
 import asyncio
-import time
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter, sub
 from typing import Any
 
@@ -20,8 +19,8 @@ ModelKey = tuple[str, str]
 Counts = defaultdict[tuple[Any, ...], float]
 """A key names what is counted, and then its labels. Only models that exist appear, so no client can add keys."""
 
-requests: list[tuple[tuple[Any, int, str | None, ModelKey | None, float], bytes, float, float]] = []
-"""Each has what a batch may share (call, status, type of error, model, start), then its id, arrival and end."""
+requests: list[tuple[tuple[Any, int, str | None, ModelKey | None], bytes, float, float, float]] = []
+"""Each has its kind (call, status, type of error and model), its id, and when it arrived, started and ended."""
 batches: deque[tuple[ModelKey, list[str]]] = deque()
 """Each has its model, and the best label of each sample."""
 
@@ -39,29 +38,29 @@ class Observer:
         return counts
 
     def digest(self) -> None:
-        counts, clock_offset = self._counts, time.time() - time.perf_counter()
-        for (call, status, error, model, started), alike in groupby(requests, itemgetter(0)):
-            _, request_ids, arrivals, ends = zip(*alike, strict=True)
+        """Records mostly come in runs of one kind, and a run is counted at once."""
+        counts = self._counts
+        for (call, status, error, model), run in groupby(requests, itemgetter(0)):
+            _, request_ids, arrivals, starts, ends = zip(*run, strict=True)
             seconds = list(map(sub, ends, arrivals))
             counts["replies", status] += len(seconds)
             if model:
                 for bucket, within in groupby(map(_bucket_of, seconds)):
                     counts["requests", model, call.version, bucket] += len(list(within))
                 counts["seconds", model, call.version, None] += sum(seconds)
-                counts["waited", model, call.version, None] += sum([started - arrived for arrived in arrivals])
+                counts["waited", model, call.version, None] += sum(map(sub, starts, arrivals))
             if error or (self._access_log and not call.route.is_open):
-                logs.log_requests(
-                    ends[-1] + clock_offset, request_ids, seconds, call.method, call.path, model, status, error
-                )
+                logs.log_requests(request_ids, starts, ends, seconds, call.method, call.path, model, status, error)
         requests.clear()
-        while batches:
-            model, labels = batches.popleft()
-            for label, same in groupby(sorted(labels)):
-                counts["label", model, None, label] += len(list(same))
-            for start in range(0, len(labels), MAX_BATCH):
-                counts["batches", model, None, min(MAX_BATCH, len(labels) - start)] += 1
+        for key, alike in groupby([batches.popleft() for _ in range(len(batches))], itemgetter(0)):
+            labels = [each for _, each in alike]
+            for label, count in Counter(chain.from_iterable(labels)).items():
+                counts["label", key, None, label] += count
+            for samples in map(len, labels):
+                for start in range(0, samples, MAX_BATCH):
+                    counts["batches", key, None, min(MAX_BATCH, samples - start)] += 1
 
     def _tick(self) -> None:
         """Under load it comes often, so that no digest holds up the event loop for long."""
-        asyncio.get_running_loop().call_later(0.005 if requests else 0.05, self._tick)
+        asyncio.get_running_loop().call_later(0.02 if requests else 0.05, self._tick)
         self.digest()
