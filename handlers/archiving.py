@@ -22,7 +22,7 @@ CUSTOM_HANDLER = "custom_handler.py"
 
 def requirements(format: Format) -> list[str]:
     """What the handler imports, beside the torch and PyYAML that every TorchServe worker needs."""
-    needed = {"numpy", "orjson", "pillow", "pydantic", "pysimdjson", "python-dateutil"}
+    needed = {"numpy", "orjson", "pi-heif", "pillow", "pydantic", "pysimdjson", "python-dateutil"}
     if format != "torchscript":
         needed.add("onnxruntime")
     return [line for line in metadata.requires("convserve") or () if re.split(r"[^\w-]", line)[0] in needed]

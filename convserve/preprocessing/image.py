@@ -9,10 +9,14 @@ from convserve.items import Array, Item, Sample, Signal
 from convserve.preprocessing.pixels import WHITE, unit_pixels, upright_and_opaque
 from convserve.preprocessing.preprocessor import Preprocessor
 from convserve.reading.arrays import channels_first
-from convserve.reading.images import ImageFile, decode, decode_together
+from convserve.reading.images import ImageFile, decode, decode_together, dim_planes, viewed
+from convserve.reading.images.profiles import turned_like
 from convserve.store.contract import ImageContract
 
 BYTES_PER_PIXEL = 10  # This covers a decoded image and its working copies.
+BYTES_PER_DEEP_PIXEL = 64
+MOST_DEEP_PIXELS = 16_000_000  # A larger image is not decoded through floats in colour.
+GREY_OF_COLOURS = np.array([0.299, 0.587, 0.114], np.float32)  # Pillow uses the same weights.
 DRAFT_MARGIN = 4  # A JPEG decoded at reduced size keeps this many pixels for each of the model's, each way.
 LARGEST_TOGETHER = 128 * 128  # Above this, a call's fixed cost no longer matters.
 
@@ -22,18 +26,43 @@ class ImagePreprocessor(Preprocessor):
         super().__init__(contract.shape)
         self._contract = contract
         self._mode = "L" if contract.shape[0] == 1 else "RGB"
+        self._is_as_viewed = contract.preprocessing >= 3
         self._size = contract.shape[2], contract.shape[1]
         self._takes_own_size_as_is = contract.resize in (None, contract.shape[1:])
         self._least_side = DRAFT_MARGIN * int(max(np.max(contract.resize or 0), *contract.shape))
 
     def cost(self, item: Item) -> int:
-        return super().cost(item) + (item.value.pixels * BYTES_PER_PIXEL if type(item.value) is ImageFile else 0)
+        file = item.value
+        if type(file) is not ImageFile:
+            return super().cost(item)
+        floats = min(file.pixels, MOST_DEEP_PIXELS) * BYTES_PER_DEEP_PIXEL if file.is_deep else 0
+        return super().cost(item) + file.pixels * BYTES_PER_PIXEL + floats
 
     def _samples(self, item: Item) -> list[Item]:
         value = item.value
         if type(value) is ImageFile:
-            value = decode(value, self._least_side if self._contract.preprocessing >= 2 else None, self._mode)
-        return [self._holding(item, self._of_image(value) if isinstance(value, Image.Image) else self._of_array(value))]
+            sample = self._of_file(value)
+        elif isinstance(value, Image.Image):
+            sample = self._of_image(viewed(value) if self._is_as_viewed else value)
+        else:
+            sample = self._of_array(value)
+        return [self._holding(item, sample)]
+
+    def _of_file(self, file: ImageFile) -> Sample:
+        least_side = self._least_side if self._contract.preprocessing >= 2 else None
+        image = decode(file, least_side, self._mode, as_viewed=self._is_as_viewed)
+        if file.is_deep and self._is_as_viewed and (planes := dim_planes(file, image)):
+            return self._of_planes(planes)
+        return self._of_image(image)
+
+    def _of_planes(self, planes: list[Image.Image]) -> Sample:
+        """Pillow has floats only in grey, so each colour is fitted as a grey image."""
+        if len(planes) == 1:
+            return self._of_image(planes[0])
+        if self._mode == "RGB":
+            return np.stack([self._of_image(plane)[0] for plane in planes])
+        grey = np.dstack([np.asarray(plane) for plane in planes]) @ GREY_OF_COLOURS
+        return self._of_image(turned_like(planes[0], Image.fromarray(grey)))
 
     def _of_array(self, value: Array | Signal) -> Sample:
         if isinstance(value, Signal):

@@ -1,11 +1,12 @@
 """Pixels as a viewer shows them: upright, opaque and on one scale."""
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageOps
 
 from convserve.errors import InputError
 from convserve.items import Array, Sample
 from convserve.reading.images import loaded
+from convserve.reading.images.profiles import orientation
 
 UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -25,7 +26,7 @@ def upright_and_opaque(image: Image.Image, mode: str, background: str) -> Image.
         raise InputError("The image has no pixels.")
     turn = None
     if image.format or image.info:  # pixels built in memory have neither a file to load nor EXIF
-        turn = UPRIGHT.get(_orientation(loaded(image)))
+        turn = UPRIGHT.get(orientation(loaded(image)))
     if image.mode[0] in "IF":
         image = _deep_grey(image, background)
     elif image.has_transparency_data:
@@ -54,13 +55,6 @@ def unit_pixels(pixels: Array) -> Sample:
         f"The pixels run from {low:g} to {high:g}. Send numbers from 0 to 1, or whole numbers from 0 to 255. "
         "Do not subtract a mean or divide by a deviation: the model normalises by itself."
     )
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers, too, show an image as stored when its EXIF block is broken
-        return 1
 
 
 def _deep_grey(image: Image.Image, background: str) -> Image.Image:

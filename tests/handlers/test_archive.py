@@ -97,7 +97,16 @@ def test_the_stated_requirements_cover_the_imports(cli, store, tmp_path):
     with zipfile.ZipFile("digits.mar") as archive:
         archive.extractall("unpacked")
     stated = {re.split(r"[^\w-]", line)[0] for line in Path("unpacked/requirements.txt").read_text().split()}
-    assert stated == {"numpy", "onnxruntime", "orjson", "pillow", "pydantic", "pysimdjson", "python-dateutil"}
+    assert stated == {
+        "numpy",
+        "onnxruntime",
+        "orjson",
+        "pi-heif",
+        "pillow",
+        "pydantic",
+        "pysimdjson",
+        "python-dateutil",
+    }
     script = "import sys, convserve.handlers.image as m; print(m.__file__, *sys.modules)"
     file, *modules = subprocess.check_output([sys.executable, "-c", script], cwd="unpacked", text=True).split()
     assert "unpacked" in file and not {"cyclopts", "rich", "uvloop", "httptools", "pyarrow", "torch"} & set(modules)

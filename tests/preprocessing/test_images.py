@@ -137,7 +137,7 @@ def test_fits(fit, top, left):
         (encoded(noise(0, 200, 200), "JPEG")[:9000], GREY, "cut short"),
         (encoded(DIGIT)[:100], GREY, "damaged"),
         (encoded(DIGIT).replace(b"\r", b"").replace(b"\n", b""), GREY, "curl -T"),
-        (b"\0\0\0\x18ftypheic" + bytes(40), GREY, "HEIC"),
+        (b"\0\0\0\x18ftypheic" + bytes(40), GREY, "HEIC image is damaged"),
         (encoded(DIGIT, "PPM"), GREY, "PNG, JPEG"),
         (encoded(DIGIT, "PCX"), GREY, "PNG, JPEG"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n", GREY, "model takes"),

@@ -1,0 +1,250 @@
+"""Image files: their headers at once, and their pixels when a preprocessor asks.
+
+A plain PNG, which is one chunk of 8-bit pixels and nothing else, goes straight to Pillow's C decoder, since its
+Python chunk parser is 70% of a small image's time.
+"""
+
+import io
+import struct
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+from PIL import (
+    BmpImagePlugin,
+    GifImagePlugin,
+    Image,
+    JpegImagePlugin,
+    PngImagePlugin,
+    TiffImagePlugin,
+    WebPImagePlugin,
+)
+
+from convserve.errors import ConvserveError, InputError
+from convserve.items import Array, Item
+from convserve.reading.images import depths, jpeg, tiff
+from convserve.reading.images.profiles import conversion_for, in_srgb, orientation, turned_like
+from convserve.reading.options import ReadOptions
+
+
+def _open_heic(stream: io.BytesIO) -> Image.Image:
+    """This and AVIF's decoder are large, so they load with the first such file."""
+    try:
+        from pi_heif.as_plugin import HeifImageFile
+    except ImportError:  # A TorchServe's environment is filled by hand.
+        raise ConvserveError("Reading HEIC needs a package that is missing: pip install pi-heif") from None
+    image: Image.Image = HeifImageFile(stream)
+    return image
+
+
+def _open_avif(stream: io.BytesIO) -> Image.Image:
+    from PIL.AvifImagePlugin import AvifImageFile
+
+    return AvifImageFile(stream)
+
+
+Decoder = Callable[[io.BytesIO], Image.Image]
+# Calling these directly, not Image.open, leaves no other decoder in reach and lets our pixel limit
+# stand in for Pillow's.
+DECODERS: dict[str, Decoder] = {
+    "PNG": PngImagePlugin.PngImageFile,
+    "JPEG": JpegImagePlugin.JpegImageFile,  # It reads the first picture of a phone's MPO.
+    "BMP": BmpImagePlugin.BmpImageFile,
+    "GIF": GifImagePlugin.GifImageFile,
+    "WebP": WebPImagePlugin.WebPImageFile,
+    "TIFF": TiffImagePlugin.TiffImageFile,
+    "HEIC": _open_heic,
+    "AVIF": _open_avif,
+}
+ALWAYS_AS_VIEWED = ("HEIC", "AVIF")  # No stored model has answers to keep for these.
+DIM = 64  # Above this, of 255, the bits that are dropped are under 2% of the picture's range.
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".heic", ".heif", ".hif", ".avif")
+PNG_START = struct.Struct(">12x4sII5sII4s")  # This is IHDR, then the length and type of the next chunk.
+PNG_MODES = {b"\x08\x00\x00\x00\x00": "L", b"\x08\x02\x00\x00\x00": "RGB"}
+PNG_END = b"\x00\x00\x00\x00IEND\xaeB`\x82"
+PNG_DATA = slice(PNG_START.size, -16)
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # The limit max_pixels decides.
+
+
+class ImageFile(NamedTuple):
+    """An encoded image whose header has been checked, but whose pixels are not decoded yet."""
+
+    format: str
+    content: bytes
+    pixels: int
+    plain_png: tuple[str, tuple[int, int]] | None  # A plain PNG has its mode and size here.
+    is_deep: bool = False  # It may be decoded through floats, which take more memory.
+
+
+def read_image(format: str, content: bytes, item: Item, options: ReadOptions) -> list[Item]:
+    if plain := _plain_form(content):
+        (width, height), is_deep = plain[1], False
+    else:
+        width, height, is_deep = _header(format, content, options)
+    if width * height > options.limits.max_pixels:
+        options.limits.check("max_pixels", width * height, "pixels")
+    item.value = ImageFile(format, content, width * height, plain, is_deep)
+    return [item]
+
+
+def decode(file: ImageFile, least_side: int | None = None, mode: str = "RGB", *, as_viewed: bool = True) -> Image.Image:
+    """With a `least_side`, a large JPEG is decoded at the smallest fraction of its size that leaves that much.
+
+    Preprocessing 1 and 2 are not `as_viewed`: they take whatever numbers Pillow gives, where it gives any.
+    """
+    if file.plain_png and (image := _decode_plain(*file.plain_png, file.content[PNG_DATA])):
+        return image
+    if file.format == "TIFF" and (layout := _layout_beyond_pillow(file.content, as_viewed)):
+        with _reporting_damage("TIFF"):
+            image = depths.image_of_tiff(layout, file.content)
+        return in_srgb(image, conversion_for(image))
+    image = _open(file.format, file.content)
+    as_viewed = as_viewed or file.format in ALWAYS_AS_VIEWED
+    conversion = conversion_for(image, file.content) if as_viewed else None
+    if file.format == "JPEG":
+        image = _loaded_jpeg(image, file.content, least_side, "L" if mode == "L" and not conversion else None)
+    return in_srgb(loaded(image), conversion) if as_viewed else loaded(image)
+
+
+def viewed(image: Image.Image) -> Image.Image:
+    """Give an image that the caller opened the tones and colours that its file would get."""
+    if not (image.format or image.info or image.mode == "LAB"):
+        return image
+    conversion = conversion_for(loaded(image))
+    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode[0] in "IF":
+        image = turned_like(image, Image.fromarray(tiff.levels_of_opened(image)))
+    return in_srgb(image, conversion)
+
+
+def dim_planes(file: ImageFile, decoded: Image.Image) -> list[Image.Image] | None:
+    """Return a deep colour image's channels in mode F if it is so dim that 8 bits would lose the picture."""
+    if decoded.mode not in ("RGB", "RGBA", "LA"):
+        return None
+    ranges = np.reshape(decoded.getextrema(), (-1, 2))
+    is_opaque = decoded.mode == "RGB" or ranges[-1, 0] == 255
+    if not is_opaque or "transparency" in decoded.info or ranges[: 1 if decoded.mode == "LA" else 3].max() >= DIM:
+        return None
+    layout = tiff.Layout.of(file.content) if file.format == "TIFF" else None
+    with _reporting_damage(file.format):
+        planes = depths.colour_planes(file.content, layout, orientation(decoded))
+    conversion = conversion_for(_open("PNG", file.content), file.content) if file.format == "PNG" else None
+    if layout:
+        planes[0].info["icc_profile"] = layout.tags.get(TiffImagePlugin.ICCPROFILE)
+        conversion = conversion_for(planes[0])
+    return [in_srgb(plane, conversion) for plane in planes]
+
+
+def decode_together(files: list[ImageFile], mode: str, size: tuple[int, int]) -> Array | None:
+    """Return [file, channel, height, width] for plain PNGs of one form, or None if one is damaged.
+
+    They are decoded as one tall image. Each gets a black row above it, as PNG's filters assume.
+    """
+    width, height = size
+    row = 1 + width * len(mode)
+    parts = [_inflated(file.content[PNG_DATA], row * height) for file in files]
+    if not all(parts):
+        return None
+    tall = _decode_plain(mode, (width, (1 + height) * len(files)), zlib.compress(bytes(row).join([b"", *parts]), 0))
+    if tall is None:
+        return None
+    pixels = np.frombuffer(tall.tobytes(), np.uint8).reshape(len(files), 1 + height, width, len(mode))
+    return pixels[:, 1:].transpose(0, 3, 1, 2)
+
+
+def loaded(image: Image.Image) -> Image.Image:
+    with _reporting_damage(image.format):
+        image.load()
+    return image
+
+
+@contextmanager
+def _reporting_damage(format: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (ConvserveError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's parsers raise many types.
+        raise InputError(f"The {format} image is damaged or cut short ({str(error).strip()}).") from None
+
+
+def _header(format: str, content: bytes, options: ReadOptions) -> tuple[int, int, bool]:
+    """Return the width, the height and whether the image is deep."""
+    if format == "GIF" and len(content) > 10:  # Pillow fills a buffer of the declared size as it opens a GIF.
+        width, height = struct.unpack_from("<HH", content, 6)
+        options.limits.check("max_pixels", width * height, "pixels")
+    if format == "TIFF" and (layout := tiff.Layout.of(content)):
+        return layout.width, layout.height, not layout.suits_pillow or (layout.bits > 8 and layout.samples > 1)
+    return *_open(format, content).size, format == "PNG" and content[24:26] in depths.DEEP_PNG_COLOURS
+
+
+def _layout_beyond_pillow(content: bytes, as_viewed: bool) -> tiff.Layout | None:
+    layout = tiff.Layout.of(content)
+    if layout and as_viewed and not layout.suits_pillow:
+        return layout
+    try:
+        _open("TIFF", content)
+    except InputError:
+        return layout
+    return None
+
+
+def _loaded_jpeg(image: Image.Image, content: bytes, least_side: int | None, draft_mode: str | None) -> Image.Image:
+    def load(image: Image.Image) -> Image.Image:
+        if least_side and min(image.size) >= 2 * least_side:
+            image.draft(draft_mode, (least_side, least_side))  # It is square, as EXIF may yet turn it.
+        image.load()
+        return image
+
+    try:
+        return load(image)
+    except OSError as error:
+        is_progressive = "progressive" in image.info
+        if whole := jpeg.if_whole(content, is_progressive, lambda mended: load(_open("JPEG", mended))):
+            return whole
+        raise InputError(f"The JPEG image is damaged or cut short ({error}).") from None
+
+
+def _open(format: str, content: bytes) -> Image.Image:
+    try:
+        return DECODERS[format](io.BytesIO(content))
+    except (ConvserveError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's parsers raise many types.
+        hint = ""
+        if content.startswith(b"\x89PNG\x1a"):
+            hint = " Its line breaks are gone, as after curl -d: use curl -T or --data-binary."
+        raise InputError(f"The {format} image is damaged ({str(error).strip()}).{hint}") from None
+
+
+def _plain_form(content: bytes) -> tuple[str, tuple[int, int]] | None:
+    if not content.endswith(PNG_END) or len(content) < PNG_START.size:
+        return None
+    first, width, height, layout, crc, length, second = PNG_START.unpack_from(content)
+    plain = (
+        (first, second) == (b"IHDR", b"IDAT")
+        and layout in PNG_MODES
+        and PNG_START.size + length + 16 == len(content)
+        and zlib.crc32(content[12:29]) == crc
+    )
+    return (PNG_MODES[layout], (width, height)) if plain and width and height else None
+
+
+def _inflated(data: bytes, size: int) -> bytes:
+    """The result is empty unless the stream is whole, and of that size."""
+    stream = zlib.decompressobj()
+    try:
+        rows = stream.decompress(data, size + 1)
+    except zlib.error:
+        return b""
+    return rows if stream.eof and len(rows) == size else b""
+
+
+def _decode_plain(mode: str, size: tuple[int, int], data: bytes) -> Image.Image | None:
+    try:
+        return Image.frombytes(mode, size, data, "zip", mode)
+    except ValueError:
+        return None
