@@ -1,7 +1,9 @@
 import importlib
 import shlex
+import signal
+import sys
 from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +27,7 @@ def demo(*, serve: bool = True, settings: Annotated[Settings | None, Parameter(n
     Args:
         serve: With --no-serve, stop after training.
     """
+    signal.signal(signal.SIGTERM, _stop)  # As PID 1, a process ignores a signal for which it has no handler.
     settings = settings or Settings()
     if serve:
         settings.check()
@@ -39,6 +42,12 @@ def demo(*, serve: bool = True, settings: Annotated[Settings | None, Parameter(n
         f"  curl{key} {settings.url}/predictions/{name} -T {shlex.quote(str(file))}" for name, file in EXAMPLES.items()
     ]
     supervisor.run(settings, greeting="\n".join(["Try, in another terminal:", *lines]))
+
+
+def _stop(number: int, _: object) -> None:
+    for child in active_children():
+        child.terminate()
+    sys.exit(128 + number)
 
 
 def _train(names: list[str], settings: Settings) -> None:

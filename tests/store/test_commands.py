@@ -1,0 +1,60 @@
+"""The flags of `models`, `promote`, `archive` and `demo`, by their effects."""
+
+import json
+import subprocess
+import zipfile
+
+import psutil
+import yaml
+from support import CONVSERVE, eventually, republish
+
+from convserve.store.versions import Store
+
+
+def test_models_lists_the_store_that_is_named(cli, own_store, monkeypatch):
+    assert "no models in model_store" in cli("models")[1]
+    listed = cli("models", "--store", own_store)[1]
+    assert listed.splitlines()[1].split()[:5] == ["digits:1", "yes", "image", "1x28x28", "10"]
+    monkeypatch.setenv("CONVSERVE_STORE", str(own_store))
+    assert cli("models")[1] == listed
+
+
+def test_promote_switches_only_to_a_better_version(cli, own_store, log_text, tmp_path):
+    shelf, good = Store(own_store), Store(own_store).open("shakes")
+    swapped = good.manifest.model_copy(update={"labels": good.manifest.labels[::-1]})
+    shelf.publish("shakes", swapped, {file: good.read(file) for file in good.manifest.files})
+    (tmp_path / "test.csv").write_text(log_text(seed=1).replace("label", "state"))
+    flags = ["--if-better", "test.csv", "--label", "state", "--device", "cpu", "--store", own_store]
+    assert cli("promote", "shakes:2", *flags)[0] == 1 and shelf.default("shakes").version == "1"
+    assert cli("promote", "shakes:2", "--store", own_store)[0] == 0 and shelf.default("shakes").version == "2"
+    assert cli("promote", "shakes:1", *flags)[0] == 0
+    assert shelf.default("shakes").model_dump() == {"version": "1", "pinned": True}
+
+
+def test_archive_writes_what_its_flags_say(cli, own_store, tmp_path):
+    republish(own_store)
+    (tmp_path / "my_handler.py").write_text("# Mine.\n")
+    flags = ["--handler", "my_handler.py", "--workers", 3, "--device", "cpu", "--format", "onnx", "--store", own_store]
+    assert cli("archive", "motion:1", "--output", "ts_store/motion-1.mar", *flags)[0] == 0
+    with zipfile.ZipFile("ts_store/motion-1.mar") as archive:
+        model, config = json.loads(archive.read("MAR-INF/MANIFEST.json"))["model"], archive.read("model-config.yaml")
+        assert model["modelVersion"] == "1" and archive.read(model["handler"]) == b"# Mine.\n"
+        assert "bundle/model.onnx" in archive.namelist() and "bundle/model.pt" not in archive.namelist()
+    config = yaml.safe_load(config)
+    assert (config["minWorkers"], config["deviceType"], config["handler"]["format"]) == (3, "cpu", "onnx")
+    assert "motion:2" in cli("archive", "motion", "--output", "folder", "--store", own_store)[1]
+    assert [path.name for path in (tmp_path / "folder").iterdir()] == ["motion.mar"]
+
+
+def test_demo_with_no_serve_stops_and_trains_nothing_again(own_store):
+    subprocess.run([*CONVSERVE, "demo", "--no-serve", "--store", own_store], check=True, timeout=60)
+    assert Store(own_store).versions("digits") == Store(own_store).versions("motion") == ["1"]
+
+
+def test_demo_handles_sigterm_while_it_trains(tmp_path):
+    with subprocess.Popen([*CONVSERVE, "demo", "--no-serve"], cwd=tmp_path, stderr=subprocess.PIPE) as demo:
+        children = psutil.Process(demo.pid).children
+        eventually(lambda: any("spawn_main" in " ".join(child.cmdline()) for child in children()))
+        demo.terminate()
+        demo.communicate(timeout=30)  # The pipe closes once the trainer has ended too.
+    assert demo.returncode == 143 and not Store(tmp_path / "model_store").names()
