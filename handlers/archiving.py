@@ -1,6 +1,7 @@
 """A bundle to a .mar that carries the runtime's own source, so TorchServe needs no convserve."""
 
 import ast
+import io
 import json
 import re
 import zipfile
@@ -13,6 +14,7 @@ from convserve.engines import Device, Format
 from convserve.errors import InputError
 from convserve.limits import MAX_BATCH
 from convserve.store.manifest import CPU_ONNX, MANIFEST, ONNX, TORCHSCRIPT, Bundle
+from convserve.store.storage import write_durably
 
 RUNTIME_PACKAGES = ("store", "engines", "reading", "preprocessing")
 HANDLER_MODULES = ("__init__", "base", "envelope", "image", "vector")
@@ -68,11 +70,11 @@ def write_archive(
         },
         indent=2,
     ).encode()
-    staged = path.with_name(f".{path.name}.part")
-    with zipfile.ZipFile(staged, "w") as archive:
+    zipped = io.BytesIO()
+    with zipfile.ZipFile(zipped, "w") as archive:
         for name, content in members.items():
             archive.writestr(name, content)
-    staged.replace(path)
+    write_durably(path, zipped.getvalue())
 
 
 def _runtime_source() -> dict[str, bytes]:
