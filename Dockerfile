@@ -8,7 +8,8 @@ COPY pyproject.toml README.md LICENSE ./
 COPY convserve convserve
 COPY handlers handlers
 COPY training training
-RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install .
+ARG EXTRAS=
+RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install ".${EXTRAS:+[$EXTRAS]}"
 
 FROM build AS build-serve
 RUN /opt/venv/bin/pip uninstall --yes pip setuptools

@@ -27,3 +27,11 @@ def test_stored_bundles_that_decode_at_reduced_size(version, tolerance):
     label, probability = next(iter(json.loads((store / "answers.json").read_text())[version].items()))
     answer = convserve.load(f"image:{version}", store).predict(store / "large.jpg")
     assert answer[label] == pytest.approx(probability, abs=tolerance)
+
+
+def test_a_stored_bundle_that_obeys_colour_profiles():
+    store = STORED / "format-1/preprocessing-3"
+    model = convserve.load("image", store)
+    assert model.contract.preprocessing == 3
+    for file, expected in json.loads((store / "answers.json").read_text()).items():
+        assert_same(model.predict(store / file), expected)

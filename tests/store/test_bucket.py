@@ -120,8 +120,9 @@ def test_a_server_follows_the_default_and_outlasts_an_outage(publish, motion):
 
     with ExitStack() as bucket:
         uri = new_bucket(bucket.enter_context(s3_server()))
-        publish(uri)
         with running("serve", "--store", uri, "--workers", 1) as server:
+            publish(uri)
+            eventually(lambda: requests.post(f"{server.url}/predictions/motion", WALKING.read_bytes()).ok)
             assert version(server) == "1"
             publish(uri)
             eventually(lambda: version(server) == "2")

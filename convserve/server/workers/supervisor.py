@@ -74,7 +74,9 @@ async def _serve(settings: Settings, pool: Pool, greeting: str) -> None:
     status = (await pool.statuses())[0]
     if status.problems and not status.served and settings.device == "cuda":
         raise ConvserveError(next(iter(status.problems.values())))
-    models = ", ".join(sorted(status.served)) or f"no models yet (watching {settings.store})"
+    models = (
+        ", ".join(sorted(status.served)) or f"no models yet (watching {Store(settings.store, outlast_outages=True)})"
+    )
     workers = f"{pool.usual_size} worker{'s' * (pool.usual_size > 1)}"
     engines = "".join(f"; {engine}" for engine in sorted(set(status.engines.values())))
     print(f"Serving {models} with {workers}{engines}.\nThe playground is at {settings.url}. Ctrl-C stops.")
