@@ -27,6 +27,8 @@ class ImagePreprocessor(Preprocessor):
         self._contract = contract
         self._mode = "L" if contract.shape[0] == 1 else "RGB"
         self._is_as_viewed = contract.preprocessing >= 3
+        # A `resize` repeats another library's pixels, and those libraries decode the whole picture.
+        self._decodes_at_reduced_size = contract.preprocessing == 2 or (self._is_as_viewed and not contract.resize)
         self._size = contract.shape[2], contract.shape[1]
         self._takes_own_size_as_is = contract.resize in (None, contract.shape[1:])
         self._least_side = DRAFT_MARGIN * int(max(np.max(contract.resize or 0), *contract.shape))
@@ -49,7 +51,7 @@ class ImagePreprocessor(Preprocessor):
         return [self._holding(item, sample)]
 
     def _of_file(self, file: ImageFile) -> Sample:
-        least_side = self._least_side if self._contract.preprocessing >= 2 else None
+        least_side = self._least_side if self._decodes_at_reduced_size else None
         image = decode(file, least_side, self._mode, as_viewed=self._is_as_viewed)
         if file.is_deep and self._is_as_viewed and (planes := dim_planes(file, image)):
             return self._of_planes(planes)

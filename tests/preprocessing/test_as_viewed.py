@@ -231,3 +231,9 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_pixel(options):
     for end in [*markers, *range(len(file) // 2, len(file) - 8, 13)]:
         with pytest.raises(InputError, match="damaged"):
             seen(file[:end])
+
+
+def test_an_imported_resize_starts_from_the_whole_jpeg():
+    file = encoded(Image.fromarray(PIXELS).resize((400, 300)), "JPEG")
+    contract = ImageContract(shape=(3, 8, 8), resize=10, preprocessing=3)
+    np.testing.assert_array_equal(seen(file, contract), seen(Image.open(io.BytesIO(file)), contract))

@@ -107,7 +107,9 @@ def decode(file: ImageFile, least_side: int | None = None, mode: str = "RGB", *,
     conversion = conversion_for(image, file.content) if as_viewed else None
     if file.format == "JPEG":
         image = _loaded_jpeg(image, file.content, least_side, "L" if mode == "L" and not conversion else None)
-    return in_srgb(loaded(image), conversion) if as_viewed else loaded(image)
+    else:
+        loaded(image)
+    return in_srgb(image, conversion) if as_viewed else image
 
 
 def viewed(image: Image.Image) -> Image.Image:
@@ -156,8 +158,11 @@ def decode_together(files: list[ImageFile], mode: str, size: tuple[int, int]) ->
 
 
 def loaded(image: Image.Image) -> Image.Image:
-    with _reporting_damage(image.format):
+    try:
         image.load()
+    except Exception:
+        with _reporting_damage(image.format):  # Entering it costs a small image several percent of its time.
+            raise
     return image
 
 
@@ -201,7 +206,9 @@ def _loaded_jpeg(image: Image.Image, content: bytes, least_side: int | None, dra
 
     try:
         return load(image)
-    except OSError as error:
+    except MemoryError:
+        raise
+    except Exception as error:
         is_progressive = "progressive" in image.info
         if whole := jpeg.if_whole(content, is_progressive, lambda mended: load(_open("JPEG", mended))):
             return whole

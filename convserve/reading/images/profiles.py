@@ -4,7 +4,6 @@ import io
 import re
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -125,9 +124,10 @@ def _code_points(image: Image.Image, content: bytes) -> tuple[int, int] | None:
 
 def _exif_says_adobe_rgb(image: Image.Image) -> bool:
     """A camera that is set to Adobe RGB says so here, and embeds no profile."""
-    with suppress(Exception):
+    try:
         return b"R03\0" in image.info.get("exif", b"") and image.getexif().get_ifd(ExifTags.IFD.Interop)[1] == "R03"
-    return False
+    except Exception:  # Pillow's parsers raise many types.
+        return False
 
 
 @lru_cache(maxsize=16)
