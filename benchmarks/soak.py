@@ -12,10 +12,12 @@ import io
 import json
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
 from collections import Counter
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -24,7 +26,7 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import uvloop
-from PIL import Image
+from PIL import ExifTags, Image
 
 import convserve
 from convserve import samples
@@ -180,9 +182,9 @@ async def memory(home, total):
     return not counts["5XX"] and sizes[-1] < 1.05 * warm, text
 
 
-def encoded(image, format):
+def encoded(image, format, **options):
     stream = io.BytesIO()
-    image.save(stream, format)
+    image.save(stream, format, **options)
     return stream.getvalue()
 
 
@@ -250,7 +252,7 @@ async def overload(home, _):
 
 
 async def worst(home, _):
-    """The costliest requests that the default limits let in, each to a fresh worker."""
+    """The costliest requests that the default limits let in, one after another to the same worker."""
     for name, shape, classes in [("photos", (3, 224, 224), 10), ("wide", (1, 4, 4), 1000), ("grey", (1, 28, 28), 10)]:
         synthetic.publish(home / "model_store", name, shape, classes=classes)
 
@@ -261,17 +263,30 @@ async def worst(home, _):
         tensor = {"name": "x", "datatype": "FP32", "shape": [count, 1, 4, 4], "data": [0.5] * (16 * count)}
         return json.dumps({"inputs": [tensor], **fields}).encode()
 
-    def huge(mode, format):
-        return encoded(Image.new(mode, (11300, 11300)), format)
+    def huge(mode, format, megapixels, colour=0, **options):
+        side = int(megapixels**0.5 * 1000)
+        return "/predictions/photos", lambda: encoded(Image.new(mode, (side, side), colour), format, **options)
 
+    def dim_deep_png():
+        """Pillow cannot write 16-bit colour, so the header of a wider 8-bit image is changed."""
+        content = bytearray(encoded(Image.new("RGB", (8000, 4000)), "PNG"))
+        content[16:26] = struct.pack(">IIBB", 4000, 4000, 16, 2)
+        content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+        return bytes(content)
+
+    sideways = Image.Exif()
+    sideways[ExifTags.Base.Orientation] = 6
     binary = {"parameters": {"binary_data_output": True}}
     requests = {
         "5,000 small JPEGs to a 224x224 model": ("/predictions/photos", lambda: images(5000)),
         "13 explanations at 224x224": ("/explanations/photos", lambda: images(13)),
-        "a 128-megapixel PNG": ("/predictions/photos", lambda: huge("RGB", "PNG")),
-        "a 128-megapixel PNG with alpha": ("/predictions/photos", lambda: huge("RGBA", "PNG")),
-        "a 128-megapixel 16-bit PNG": ("/predictions/photos", lambda: huge("I;16", "PNG")),
-        "a 128-megapixel CMYK JPEG": ("/predictions/photos", lambda: huge("CMYK", "JPEG")),
+        "a 128-megapixel PNG": huge("RGB", "PNG", 128),
+        "a 128-megapixel JPEG, sideways": huge("RGB", "JPEG", 128, exif=sideways),
+        "a 53-megapixel progressive CMYK JPEG": huge("CMYK", "JPEG", 53, progressive=True),
+        "a 40-megapixel PNG with alpha": huge("RGBA", "PNG", 40, (9, 9, 200, 128)),
+        "a 40-megapixel 16-bit grey PNG": huge("I;16", "PNG", 40, 300),
+        "a 26-megapixel WebP with alpha": huge("RGBA", "WEBP", 26.6, (9, 9, 200, 128), lossless=True, method=0),
+        "a dim 16-megapixel PNG in 16-bit colour": ("/predictions/photos", dim_deep_png),
         "10,000 samples as JSON": ("/predictions/grey", lambda: json.dumps([[0.1234] * 784] * 10_000).encode()),
         "10,000 samples as CSV": ("/predictions/grey", lambda: (b"0.12345," * 783 + b"0\n") * 10_000),
         "10,000 samples as objects": (
@@ -286,12 +301,13 @@ async def worst(home, _):
         "10 million probabilities as bytes": ("/v2/models/wide/infer", lambda: tensors(10_000, **binary)),
     }
     passed, lines = True, []
-    for name, (path, make) in requests.items():
-        async with serving(home, 1) as server:
+    async with serving(home, 1) as server:
+        for name, (path, make) in requests.items():
+            Path(f"/proc/{(await server.pids())[0]}/clear_refs").write_text("5")  # This resets the peak.
             status = (await Client(server.port).call("POST", path, make()))[0]
             peak = await peak_megabytes(server)
-        passed &= status == 200 and peak < 1000
-        lines.append(f"{peak:5.0f} MB, status {status}: {name}")
+            passed &= status == 200 and peak < 1000
+            lines.append(f"{peak:5.0f} MB, status {status}: {name}")
     return passed, "\n     ".join(["A worker's peak memory for one request:", *lines])
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
-from convserve.store.contract import ImageContract
+from convserve.store.contract import PREPROCESSING, ImageContract
 from convserve.store.manifest import ONNX, Manifest, Probe, checksum
 from convserve.store.versions import Store
 
@@ -37,7 +37,7 @@ def publish(store, name, shape=(1, 8, 8), widths=(4,), classes=3, seed=0, promot
     [logits] = onnxruntime.InferenceSession(model).run(None, {"input": probe.inputs(shape, 2)})
     manifest = Manifest(
         created="2026-01-01T00:00:00Z",
-        input=ImageContract(shape=shape),
+        input=ImageContract(shape=shape, preprocessing=PREPROCESSING),
         labels=tuple(f"class{index}" for index in range(classes)),
         files={ONNX: checksum(model)},
         probe=Probe(low=probe.low, high=probe.high, logits=logits.tolist()),

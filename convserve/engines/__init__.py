@@ -1,6 +1,7 @@
 """An engine maps a float32 batch to named outputs."""
 
 import importlib.util
+import math
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -12,6 +13,7 @@ from convserve.store.manifest import CPU_ONNX, ONNX, TORCHSCRIPT, Bundle
 
 Device = Literal["auto", "cpu", "cuda"]
 Format = Literal["auto", "onnx", "torchscript"]
+SMALL_SAMPLE = 3 * 64 * 64  # values
 GPU_DEVICE_FILE = Path("/dev/nvidiactl")  # checked first, since importing torch takes seconds
 LOGITS = "logits"  # A model file's first output goes by this name, whatever the file calls it.
 PROBE_TOLERANCE = {"float32": 1e-3, "int8": 2e-2}  # Another CPU may round an int8 value the other way.
@@ -94,7 +96,8 @@ def open_engine(bundle: Bundle, format: Format, device: str, threads: int) -> En
         graph = bundle.read(ONNX)  # even if it will not run, so that no damage goes unnoticed
         if device == "cpu" and CPU_ONNX in bundle.manifest.files:
             graph = bundle.read(CPU_ONNX)
-        return within_limit(OnnxEngine(graph, device, threads), bundle)
+        is_small = math.prod(bundle.manifest.input.shape) <= SMALL_SAMPLE
+        return within_limit(OnnxEngine(graph, device, threads, is_small=is_small), bundle)
     if format != "torchscript":
         raise ConvserveError(f"Unknown format {format!r}. Use auto, onnx or torchscript.")
     if importlib.util.find_spec("torch") is None:

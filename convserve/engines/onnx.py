@@ -10,7 +10,6 @@ from convserve.errors import ConvserveError
 from convserve.items import Array
 
 CUDA = "CUDAExecutionProvider"
-GROW_BY_REQUEST = 1  # and not by doubling
 
 
 def can_use_cuda() -> bool:
@@ -23,15 +22,18 @@ def _share_one_arena() -> None:
     cpu = onnxruntime.OrtMemoryInfo(
         "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
     )
-    onnxruntime.create_and_register_allocator(cpu, onnxruntime.OrtArenaCfg({"arena_extend_strategy": GROW_BY_REQUEST}))
+    onnxruntime.create_and_register_allocator(cpu, onnxruntime.OrtArenaCfg({}))
 
 
 class OnnxEngine:
-    def __init__(self, model: bytes, device: str, threads: int, more_outputs: Sequence[str] = ()) -> None:
+    def __init__(
+        self, model: bytes, device: str, threads: int, more_outputs: Sequence[str] = (), *, is_small: bool = True
+    ) -> None:
         options = onnxruntime.SessionOptions()
         # Left unset, the pool is sized and pinned by the host's cores, whatever the container's share.
         options.intra_op_num_threads = threads
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.enable_mem_pattern = is_small  # It saves microseconds in a call, and nearly doubles the arena.
         _share_one_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.log_severity_level = 4  # errors are raised, so logging them would only repeat them

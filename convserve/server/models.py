@@ -1,6 +1,8 @@
 """A stored bundle as the batcher runs it. This is where the server calls the predictor."""
 
-from contextlib import AbstractContextManager
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,10 @@ PARSED_PER_BYTE = 10  # memory that a byte of JSON or CSV takes once parsed
 WRITTEN_PER_BYTE = 5  # memory that a byte of a reply takes while it is made
 ROWS_AT_ONCE = 256
 LARGEST_SHARE = 384 * MIB  # Of the budget's 512. Two such jobs never run together, and small ones run beside one.
+WORTH_TRIMMING = 128 * MIB
 _memory = MemoryBudget()
+# Glibc keeps what was freed, and the next large request's peak would come on top of it.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Query(Payload):
@@ -134,5 +139,11 @@ class BundleModel:
         return query.write(prepared, entries)
 
 
-def _holding(estimate: int) -> AbstractContextManager[None]:
-    return _memory.hold(min(estimate, LARGEST_SHARE))
+@contextmanager
+def _holding(estimate: int) -> Iterator[None]:
+    with _memory.hold(min(estimate, LARGEST_SHARE)):
+        try:
+            yield
+        finally:
+            if estimate > WORTH_TRIMMING and _trim_heap:
+                _trim_heap(0)

@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageCms
 from support import encoded, tensor
 
 from convserve.errors import InputError, LimitError
+from convserve.limits import Limits
 from convserve.reading.images import profiles
 from convserve.store.contract import ImageContract
 
@@ -125,7 +126,7 @@ def test_what_cannot_be_shown_says_why():
     with pytest.raises(InputError, match="does not say what is white"):
         seen(tiff((LEVELS * 3000).astype(np.float32), photometric="rgb"))
     with pytest.raises(LimitError, match="12 bits"):
-        seen(packed_tiff(LEVELS, 12, side=9000))
+        tensor(packed_tiff(LEVELS, 12, side=9000), COLOUR, Limits(max_pixels=10**9))
 
 
 @given(st.lists(st.tuples(st.integers(4, 300), st.integers(0, 255)), max_size=4), st.booleans())

@@ -13,6 +13,7 @@ import requests
 import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from support import SEVEN, WALKING, best, encoded, running
 
 from benchmarks import synthetic
@@ -153,6 +154,25 @@ def test_a_repeated_head_meets_the_key_and_the_limits(store):
     with running("serve", "--store", store, "--workers", 1, env=env) as server:
         for key, body, status in [("sesame", PNG, 200), ("sesamo", PNG, 401), ("sesame", tall, 413)] * 2:
             assert next(in_turn(server, message(body, headers=f"Authorization: Bearer {key}\r\n")))[0] == status
+
+
+def test_an_image_that_takes_more_memory_has_a_lower_pixel_limit(store):
+    sideways = Image.Exif()
+    sideways[274] = 6
+    cases = [
+        ("RGB", "PNG", {}, 200),
+        ("RGB", "JPEG", {"exif": sideways}, 200),
+        ("RGB", "PNG", {"exif": sideways}, 413),
+        ("RGB", "JPEG", {"progressive": True}, 413),
+        ("RGBA", "PNG", {}, 413),
+        ("RGB", "WEBP", {"method": 0}, 413),
+    ]
+    with running("serve", "--store", store, "--workers", 1, env={"CONVSERVE_MAX_PIXELS": "2000000"}) as server:
+        for mode, format, options, status in cases:
+            with Image.open(SEVEN) as seven:
+                body = encoded(seven.convert(mode).resize((1200, 1200)), format, **options)
+            reply = requests.post(f"{server.url}/predictions/digits", body)
+            assert reply.status_code == status and (reply.ok or "CONVSERVE_MAX_PIXELS" in reply.text)
 
 
 def test_http_as_the_rfcs_have_it(server):

@@ -1,7 +1,9 @@
+import base64
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,6 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from PIL import Image
 from support import SEVEN, WALKING, encoded, eventually, republish, require, running
 
+from benchmarks import synthetic
 from convserve.store.versions import Store
 
 
@@ -75,6 +78,16 @@ def test_overload_gets_503_with_retry_after(store):
         assert {reply.status_code for reply in replies} == {200, 503}
         assert all(reply.ok or reply.headers["retry-after"] for reply in replies)
         assert requests.post(f"{server.url}/predictions/digits", photo).ok
+
+
+def test_memory_follows_the_batch_and_not_the_request_or_the_number_of_batch_sizes(tmp_path):
+    synthetic.publish(tmp_path, "photos", (3, 224, 224))
+    image = base64.b64encode(encoded(Image.new("RGB", (8, 8)))).decode()
+    with running("serve", "--store", tmp_path, "--workers", 1) as server:
+        for count in [*range(1, 28), 1000]:  # The last one's tensors alone would take 600 MB.
+            assert len(requests.post(f"{server.url}/predictions/photos", json=[image] * count).json()) == count
+        status = Path(f"/proc/{workers(server)[0].pid}/status").read_text()
+        assert int(status.split("VmHWM:")[1].split()[0]) < 450_000
 
 
 def test_a_port_in_use_is_not_shared(server, cli):

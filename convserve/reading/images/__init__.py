@@ -25,7 +25,7 @@ from PIL import (
 
 from convserve.errors import ConvserveError, InputError
 from convserve.items import Array, Item
-from convserve.reading.images import depths, jpeg, tiff
+from convserve.reading.images import depths, jpeg, memory, tiff
 from convserve.reading.images.profiles import conversion_for, in_srgb, orientation, turned_like
 from convserve.reading.options import ReadOptions
 
@@ -78,16 +78,19 @@ class ImageFile(NamedTuple):
     pixels: int
     plain_png: tuple[str, tuple[int, int]] | None  # A plain PNG has its mode and size here.
     is_deep: bool = False  # It may be decoded through floats, which take more memory.
+    bytes_per_pixel: int = memory.PLAIN
 
 
 def read_image(format: str, content: bytes, item: Item, options: ReadOptions) -> list[Item]:
     if plain := _plain_form(content):
-        (width, height), is_deep = plain[1], False
+        (width, height), is_deep, bytes_each = plain[1], False, memory.PLAIN
     else:
-        width, height, is_deep = _header(format, content, options)
+        width, height, is_deep, bytes_each = _header(format, content, options)
     if width * height > options.limits.max_pixels:
         options.limits.check("max_pixels", width * height, "pixels")
-    item.value = ImageFile(format, content, width * height, plain, is_deep)
+    if bytes_each > memory.PLAIN:
+        memory.check_request(width * height, bytes_each, options)
+    item.value = ImageFile(format, content, width * height, plain, is_deep, bytes_each)
     return [item]
 
 
@@ -176,14 +179,19 @@ def _reporting_damage(format: str | None) -> Iterator[None]:
         raise InputError(f"The {format} image is damaged or cut short ({str(error).strip()}).") from None
 
 
-def _header(format: str, content: bytes, options: ReadOptions) -> tuple[int, int, bool]:
-    """Return the width, the height and whether the image is deep."""
+def _header(format: str, content: bytes, options: ReadOptions) -> tuple[int, int, bool, int]:
+    """Return the width, the height, whether the image is deep, and the memory that a pixel takes."""
     if format == "GIF" and len(content) > 10:  # Pillow fills a buffer of the declared size as it opens a GIF.
         width, height = struct.unpack_from("<HH", content, 6)
         options.limits.check("max_pixels", width * height, "pixels")
     if format == "TIFF" and (layout := tiff.Layout.of(content)):
-        return layout.width, layout.height, not layout.suits_pillow or (layout.bits > 8 and layout.samples > 1)
-    return *_open(format, content).size, format == "PNG" and content[24:26] in depths.DEEP_PNG_COLOURS
+        is_deep = not layout.suits_pillow or (layout.bits > 8 and layout.samples > 1)
+        is_plain = layout.bits <= 8 and layout.samples in (1, 3)
+        return layout.width, layout.height, is_deep, memory.COPIED if is_plain else memory.HEAVIEST
+    image = _open(format, content)
+    is_deep = format == "PNG" and content[24:26] in depths.DEEP_PNG_COLOURS
+    is_small = image.width * image.height <= memory.SMALL_IMAGE
+    return *image.size, is_deep, memory.PLAIN if is_small else memory.bytes_per_pixel(image, content, options)
 
 
 def _layout_beyond_pillow(content: bytes, as_viewed: bool) -> tiff.Layout | None:
