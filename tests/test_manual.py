@@ -25,7 +25,7 @@ NOT_RUN_HERE = {
     r"pip |make |\.ci/run|python -m benchmarks|tensorboard ": "installs, measures or is another program",
     r"(\w+=\S+ )*(docker|kubectl) |curl .*Bearer secret": "needs containers",
     r".* mnist ": "downloads",
-    r".* --ray |convserve torchserve|convserve import (resnet18|densenet|my_model)": "has tests of its own",
+    r".* --ray |convserve torchserve|convserve import (?!lenet)": "has tests of its own",
 }
 
 

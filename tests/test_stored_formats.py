@@ -35,3 +35,9 @@ def test_a_stored_bundle_that_obeys_colour_profiles():
     assert model.contract.preprocessing == 3
     for file, expected in json.loads((store / "answers.json").read_text()).items():
         assert_same(model.predict(store / file), expected)
+
+
+def test_a_stored_import_with_independent_labels_and_its_librarys_resizing():
+    store = STORED / "format-1/imported"
+    answer = convserve.load("tags", store).predict(STORED / "format-1/preprocessing-2/large.jpg")
+    assert answer == pytest.approx(json.loads((store / "answers.json").read_text()), abs=1e-5)

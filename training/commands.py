@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from convserve.flags import DEFAULT_STORE, DeviceFlag, ModelName, StoreFlag, Tables
 from convserve.reading.uris import shown
-from convserve.store.contract import ImageFit
+from convserve.store.contract import ImageFit, Interpolation
 
 from .options import ActivationName, PoolName, TypedOptions
 
@@ -63,7 +63,7 @@ def export(checkpoint: Path, /, *, name: str, promote: Promote = True, store: St
 
 
 def import_(
-    file: Path,
+    file: str,
     /,
     *,
     name: str | None = None,
@@ -74,32 +74,53 @@ def import_(
     resize: int | None = None,
     crop: int | None = None,
     fit: ImageFit | None = None,
+    interpolation: Interpolation | None = None,
+    bgr: bool | None = None,
     handwriting: bool = False,
+    output: str | None = None,
+    multi_label: Annotated[bool, Parameter(negative=())] = False,
+    arch: str | None = None,
     activation: ActivationName | None = None,
     pool: PoolName | None = None,
+    trust_code: Annotated[bool, Parameter(negative=())] = False,
+    check: str | None = None,
+    table: Tables = None,
     promote: Promote = True,
     store: StoreFlag = DEFAULT_STORE,
 ) -> None:
     """Publish a classifier that was trained elsewhere. TorchScript is a program: import only files you trust.
 
+    Flags override what the model's own files say.
+
     Args:
-        file: ONNX, TorchScript, a LeNet's state_dict, or a .mar that holds one of them.
-        name: The model's name in the store. Default for a .mar: its own.
+        file: hf:ORG/NAME, a timm or Transformers folder, ONNX, TorchScript, a .pt2, a state_dict or a .mar.
+        name: The model's name in the store. Default for a hub model, a folder or a .mar: its own.
         input_shape: C,H,W for images or C,L for signals.
-        labels: A label per line, a JSON list, or TorchServe's index_to_name.json. Default: 0, 1, 2...
-        mean: Subtracted from pixels that run from 0 to 1: one number, or one per channel. Required for images.
-        std: What pixels are then divided by. Required for images.
+        labels: A label per line, a JSON list, an index_to_name.json or a config.json. Default: 0, 1, 2...
+        mean: Subtracted from pixels that run from 0 to 1: one number, or one per channel.
+        std: What pixels are then divided by.
         resize: Scale an image's shorter side to this, then take the centre.
         crop: The side of that centre. Default: the input shape's.
         fit: How another size is fitted without --resize. Default: stretch.
+        interpolation: How images are scaled. Default: bilinear.
+        bgr: The model takes blue first, as OpenCV gives it. --mean and --std are then in that order too.
         handwriting: Bring input to MNIST's form first.
-        activation: For a state_dict, which does not record it. Required for LeNet-5; otherwise relu.
+        output: Which of several outputs holds the scores: its name, or its position in a tuple from 0.
+        multi_label: The model gives logits that each take their own sigmoid.
+        arch: The timm network, or torchvision/NAME, that a state_dict belongs to.
+        activation: For a LeNet's state_dict, which does not record it. Required for LeNet-5; otherwise relu.
         pool: The same, for pooling. Required for LeNet-5; otherwise max.
+        trust_code: Run Python that comes with the model, such as an eager .mar's model file or a pickle.
+        check: Labelled data to measure the model on. It is published only if it clearly beats chance.
     """
     flags = dict(locals())  # each has the name of its keyword
+    del flags["table"]
     from . import import_model
 
-    print(import_model(**flags).describe())
+    publication = import_model(**flags, **(asdict(table) if table else {}))
+    from .importing.bundles import summary
+
+    print(summary(publication.bundle.manifest), publication.describe(), sep="\n")
 
 
 def quantize(name: ModelName, /, *, data: str, table: Tables = None, store: StoreFlag = DEFAULT_STORE) -> None:

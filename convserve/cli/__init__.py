@@ -14,7 +14,7 @@ COMMANDS = {
     "demo": ("convserve.cli.demo", "Train the sample models that are missing, then serve."),
     "train": ("convserve.training.commands", "Train a model, export it and publish it."),
     "export": ("convserve.training.commands", "Publish a checkpoint as TorchScript and ONNX."),
-    "import": ("convserve.training.commands", "Publish an ONNX, TorchScript, state_dict or .mar classifier."),
+    "import": ("convserve.training.commands", "Publish a classifier from the Hugging Face Hub, a folder or a file."),
     "quantize": ("convserve.training.commands", "Publish an int8 version for CPUs."),
     "inspect": ("convserve.training.commands", "List a model's layers, or draw what it sees in a file."),
     "models": ("convserve.cli.store", "List the models and versions in the store."),

@@ -84,6 +84,16 @@ def test_an_import_answers_as_the_original(cli, way):
     assert status == 0 and "2,293,000" in table
 
 
+def test_an_imported_graph_may_be_rewritten_for_speed(cli, monkeypatch):
+    monkeypatch.setattr("convserve.training.exporting.bundles.WORTH_A_FILE", np.inf)  # whatever this machine's timing
+    save_onnx(Tutorial(nn.Softmax(1)), "net.onnx")
+    assert cli("import", "net.onnx", *FLAGS)[0] == 0
+    assert "model.cpu.onnx" in convserve.load("m").bundle.manifest.files
+    with Image.open(SEVEN) as seven:
+        expected = Tutorial()((torch.tensor(np.array(seven))[None, None] / 255 - 0.13) / 0.31)
+    assert_same(convserve.load("m").predict(SEVEN), ranking(expected))
+
+
 def write_mar(handler):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 4, 16, 16), nn.Flatten(), nn.Linear(784, 3)).eval()

@@ -1,20 +1,42 @@
 """The state_dict of a LeNet, as tutorials save it, to a network. Layers are told by their shapes, not their names."""
 
 import math
+from dataclasses import replace
 
 from torch import nn
 
 from convserve.errors import InputError
+from convserve.store.manifest import WEIGHTS
 
-from ..checkpoint import Tensors
-from ..networks.layers import Activation, Conv, Dense, Layer, Plain, Pool, build
-from ..networks.network import Network
-from ..options import ActivationName, PoolName
+from ...checkpoint import Tensors, to_safetensors
+from ...networks.layers import Activation, Conv, Dense, Layer, Plain, Pool, build
+from ...networks.network import Network
+from ...options import ActivationName, PoolName
+from ..originals import TorchOriginal
+from ..preparation import Preparation
+from .found import Found
 
 CLASSIC, LENET_5 = (20, 50, 500), (6, 16, 120, 84)
 
 
-def lenet(
+def as_lenet(found: Found, preparation: Preparation, activation: ActivationName | None, pool: PoolName | None) -> Found:
+    assert isinstance(found.model, dict) and preparation.shape
+    try:
+        layers, network = _lenet(found.model, preparation.shape, activation, pool)
+    except InputError as error:
+        if not found.needs_code:
+            raise
+        advice = "The archive's network is built by its own Python file. If you trust that, pass --trust-code."
+        raise InputError(f"{advice} {error}") from None
+    found = replace(found, model=TorchOriginal(nn.Sequential(network.body, network.head)))
+    if preparation.bgr:  # A list of layers cannot reorder channels.
+        return found
+    network.normalise.set(*preparation.normalisation())
+    weights = to_safetensors(network.as_stored().state_dict())
+    return replace(found, layers=tuple(layer.model_dump(mode="json") for layer in layers), files={WEIGHTS: weights})
+
+
+def _lenet(
     state: Tensors, shape: tuple[int, ...], activation: ActivationName | None, pool: PoolName | None
 ) -> tuple[tuple[Layer, ...], Network]:
     pairs = [
@@ -35,8 +57,8 @@ def lenet(
     else:  # a state_dict records neither activations nor pooling, so any other network would be a guess
         raise InputError(
             f"This state_dict is not the classic LeNet (conv 20, conv 50, dense 500) or LeNet-5 (6, 16, 120, 84) for "
-            f"input {list(shape)}: its weights have shapes {[tuple(weight.shape) for weight, _ in pairs[:8]]}. Save "
-            f"the whole model and import that: torch.jit.trace(model.eval(), torch.zeros(1, *{shape})).save('model.pt')"
+            f"input {list(shape)}. For a network of timm's or torchvision's, name it with --arch. Otherwise save the "
+            f"whole model and import that: torch.jit.trace(model.eval(), torch.zeros(1, *{shape})).save('model.pt')"
         )
     if widths == LENET_5 and not (activation and pool):
         raise InputError(
