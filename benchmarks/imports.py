@@ -50,6 +50,7 @@ def main():
     parser.add_argument("--count", type=int, default=300)
     parser.add_argument("--model", nargs="+", default=MODELS)
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # On a busy machine, more threads spend their time waiting for each other.
     found = sorted(path for path in arguments.photos.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
     if not found:
         parser.error(f"{arguments.photos} holds no JPEG or PNG files.")

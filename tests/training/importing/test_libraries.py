@@ -119,6 +119,18 @@ def test_a_transformers_folder(photos, problem):
     assert list(convserve.load("pets").labels) == NAMES
 
 
+def test_a_timm_network_that_transformers_saved(photos):
+    described = timm.get_pretrained_cfg("test_resnet").to_dict(remove_source=True) | {"input_size": (3, 32, 32)}
+    config = transformers.TimmWrapperConfig(
+        architecture="test_resnet", label_names=NAMES, pretrained_cfg=described, num_labels=3
+    )
+    network = transformers.TimmWrapperForImageClassification(config).eval()
+    network.timm_model.load_state_dict(timm.create_model("test_resnet", num_classes=3).state_dict())
+    network.save_pretrained("pets")
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(described))
+    assert_serves(import_model("pets"), photos, network(torch.stack(list(map(transform, photos)))).logits.softmax(1))
+
+
 def test_an_optimum_folder(photos):
     logits, network = transformers_folder()
     Path("pets/model.safetensors").unlink()

@@ -76,10 +76,13 @@ def _only_graph(folder: Path) -> Path:
     return graphs[0]
 
 
-def _of_timm(folder: Path, config: dict[str, Any], graph: Original | None) -> Found:
-    if graph:
-        described = config.get("pretrained_cfg", {}) | config
-        return described_by_timm(graph, described, described["num_classes"])
+def _of_timm(folder: Path, config: dict[str, Any], model: Original | None) -> Found:
+    if not model and config.get("model_type") == "timm_wrapper":  # Transformers saved it, under keys of its own.
+        with _transformers() as transformers:
+            model = _classifier(transformers, folder, trust_code=False)
+    if model:
+        described = (config.get("pretrained_cfg") or {}) | config
+        return described_by_timm(model, described, described["num_classes"])
     network: Any = timm.create_model(f"local-dir:{folder}", pretrained=True)
     if not network.num_classes:
         raise InputError(_no_head("its config has no classes"))
@@ -88,8 +91,6 @@ def _of_timm(folder: Path, config: dict[str, Any], graph: Original | None) -> Fo
 
 
 def _of_transformers(folder: Path, config: dict[str, Any], graph: Original | None, trust_code: bool) -> Found:
-    if not importlib.util.find_spec("transformers"):
-        raise missing_extra("Importing a Transformers model", "transformers")
     if config.get("problem_type") == "regression":
         raise InputError("The model's config says that it measures a number. Only classifiers are served.")
     with _transformers() as transformers:
@@ -125,6 +126,8 @@ def _no_head(reason: str) -> str:
 @contextmanager
 def _transformers() -> Iterator[Any]:
     """Give the library with its advice and progress bars turned off."""
+    if not importlib.util.find_spec("transformers"):
+        raise missing_extra("Importing a Transformers model", "transformers")
     transformers = importlib.import_module("transformers")
     verbosity, has_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
