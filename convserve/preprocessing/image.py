@@ -18,6 +18,7 @@ BYTES_PER_DEEP_PIXEL = 64
 MOST_DEEP_PIXELS = 16_000_000  # A larger image is not decoded through floats in colour.
 GREY_OF_COLOURS = np.array([0.299, 0.587, 0.114], np.float32)  # Pillow uses the same weights.
 DRAFT_MARGIN = 4  # A JPEG decoded at reduced size keeps this many pixels for each of the model's, each way.
+LARGEST_WHOLE_JPEG = 53_000_000  # pixels; a larger one, once turned, would not fit a request's memory
 LARGEST_TOGETHER = 128 * 128  # Above this, a call's fixed cost no longer matters.
 
 
@@ -51,7 +52,8 @@ class ImagePreprocessor(Preprocessor):
         return [self._holding(item, sample)]
 
     def _of_file(self, file: ImageFile) -> Sample:
-        least_side = self._least_side if self._decodes_at_reduced_size else None
+        is_too_large_whole = self._is_as_viewed and file.pixels > LARGEST_WHOLE_JPEG
+        least_side = self._least_side if self._decodes_at_reduced_size or is_too_large_whole else None
         image = decode(file, least_side, self._mode, as_viewed=self._is_as_viewed)
         if file.is_deep and self._is_as_viewed and (planes := dim_planes(file, image)):
             return self._of_planes(planes)

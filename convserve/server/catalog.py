@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from convserve.errors import BundleError, ConvserveError
+from convserve.errors import BundleError, ConvserveError, ModelNotFoundError
 from convserve.predictor import Predictor
 from convserve.server.models import BundleModel
 from convserve.server.registry import Registry
@@ -16,7 +16,7 @@ from convserve.server.telemetry.logs import log
 from convserve.store.manifest import Bundle
 
 OTHER_VERSIONS = 8  # how many versions that are no default stay loaded
-POLL_SECONDS = 1
+POLLED_PER_SECOND = 50  # models, so that looking at a large store takes a small share of a core
 PATIENCE_SECONDS = 3  # how long one model may keep the others from being looked at
 WHOLE_STORE = ""  # the name under which the store's own problem is kept
 
@@ -61,7 +61,7 @@ class Catalog:
 
     async def follow_store(self) -> None:
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(max(1, len(self.defaults) / POLLED_PER_SECOND))
             for name in await self._names():
                 if self.reads.is_stuck(name):
                     self.problems[name] = str(StillReadingError(name))
@@ -87,19 +87,27 @@ class Catalog:
         """Serve the model's default. While that cannot be loaded, the one before it serves."""
         default = problem = None
         try:
-            if self.registry.has_default(name):
-                default = self._open(name, None)
+            default = self._open_default(name)
         except (ConvserveError, OSError) as error:
             problem = str(error)
         for key, model in self.loaded.copy().items():
             if key[0] == name and model is not default and self.registry.has_dropped(model.bundle):
                 self.loaded.pop(key, None)
         if problem and (name, None) not in self.loaded:
-            self._fall_back(name, problem)
+            with suppress(ConvserveError, OSError):  # The model's folder may be unreadable.
+                self._fall_back(name, problem)
         if problem:
             self.problems[name] = problem
         else:
             self.problems.pop(name, None)
+
+    def _open_default(self, name: str) -> BundleModel | None:
+        try:
+            return self._open(name, None)
+        except ModelNotFoundError:
+            if self.registry.has_default(name):
+                raise
+            return None
 
     def _fall_back(self, name: str, problem: str) -> None:
         for version in self.registry.earlier_defaults(name):

@@ -39,15 +39,15 @@ class Query(Payload):
         raise NotImplementedError
 
     def entries(self, answers: Answers) -> list[Any]:
-        """Keep, for each sample, only what the result needs."""
+        """Keep only what the result needs of some samples' answers."""
         return answers.rankings(self.top_k or TOP_K)
 
     def entry_bytes(self, classes: int, label_bytes: int) -> int:
-        """Estimate what one entry takes once it is written."""
+        """Estimate what one sample takes in the result."""
         return min(classes, self.top_k or TOP_K) * (label_bytes + 26)
 
     def write(self, items: list[Item], entries: list[Any]) -> object:
-        """There is an entry for each item that has no error."""
+        """The entries are those of the items that have no error, in order."""
         raise NotImplementedError
 
 
@@ -78,7 +78,7 @@ class BundleModel:
                         samples.append(item.value)
             ends.append(len(samples))
         answers = self.predictor.run(samples)
-        rankings = answers.rankings()
+        rankings = answers.rankings() if any(query.top_k == TOP_K for query in queries) else []
         metrics.batches.append((self.key, answers.best_labels()))
         results: list[object] = []
         start = 0

@@ -8,7 +8,7 @@ import orjson
 
 from convserve.answers import Answers
 from convserve.errors import InputError, shorten
-from convserve.items import Item
+from convserve.items import Array, Item
 from convserve.predictor import Predictor
 from convserve.reading.arrays import from_tensor
 from convserve.reading.json_text import parse_request_json
@@ -53,8 +53,8 @@ class Inference(Prediction):
         return predictor.read(from_tensor(np.frombuffer(raw, BINARY_TYPES[datatype]), tensor.get("shape"), datatype))
 
     def entries(self, answers: Answers) -> list[Any]:
-        """A sample's entry has its row of each output."""
-        return list(zip(*(_values(answers, name, classes) for name, _, classes in self._outputs), strict=True))
+        """One entry holds these samples' part of each output."""
+        return [[_values(answers, name, classes) for name, _, classes in self._outputs]]
 
     def entry_bytes(self, classes: int, label_bytes: int) -> int:
         total = 0
@@ -70,9 +70,9 @@ class Inference(Prediction):
             if item.error:  # A tensor has no place for a window that failed.
                 return item.error
         outputs, tail = [], []
-        for (name, is_binary, classes), rows in zip(self._outputs, zip(*entries, strict=True), strict=True):
-            is_text = bool(classes) or name == "label"
-            values = np.array(rows, object if is_text else np.float32)
+        for (name, is_binary, _), *parts in zip(self._outputs, *entries, strict=True):
+            values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            is_text = values.dtype == object
             output: dict[str, object] = {"name": name, "datatype": "BYTES" if is_text else "FP32"}
             output["shape"] = values.shape
             if is_binary:
@@ -89,11 +89,11 @@ class Inference(Prediction):
         return Reply(200, b"".join([head, *tail]), headers, b"application/octet-stream")
 
 
-def _values(answers: Answers, output: str, classes: int) -> Any:
+def _values(answers: Answers, output: str, classes: int) -> Array:
     if classes:
         rows = zip(answers.probabilities, answers.best(classes).tolist(), strict=True)
-        return [[f"{row[i]:f}:{i}:{answers.labels[i]}" for i in best] for row, best in rows]
-    return answers.probabilities if output == "probabilities" else answers.best_labels()
+        return np.array([[f"{row[i]:f}:{i}:{answers.labels[i]}" for i in best] for row, best in rows], object)
+    return answers.probabilities if output == "probabilities" else np.array(answers.best_labels(), object)
 
 
 def _typed(value: Any, kind: Any, what: str) -> Any:
