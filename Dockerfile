@@ -9,7 +9,7 @@ COPY convserve convserve
 COPY handlers handlers
 COPY training training
 ARG EXTRAS=
-RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install ".${EXTRAS:+[$EXTRAS]}"
+RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install ".[recordings${EXTRAS:+,$EXTRAS}]"
 
 FROM build AS build-serve
 RUN /opt/venv/bin/pip uninstall --yes pip setuptools

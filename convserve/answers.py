@@ -78,6 +78,26 @@ class Answers:
         return [{labels[index]: row[index] for index in order} for order, row in rows]
 
 
+def position(item: Item) -> dict[str, Any]:
+    span = item.span
+    if span is None:
+        return {}
+    times = {"start_time": span.start_time, "end_time": span.end_time} if span.start_time or span.end_time else {}
+    return {"start": span.start, "end": span.end, **times}
+
+
+def as_detailed_reply(items: Sequence[Item], rankings: Iterator[Ranking]) -> Any:
+    """Reply as `as_reply` does, but with an object for each answer, in which a window also has its position."""
+
+    def details(item: Item) -> dict[str, Any]:
+        if item.error:
+            return {"error": str(item.error), **position(item)}
+        ranking = next(rankings)
+        return {"label": next(iter(ranking)), "probabilities": ranking, **position(item)}
+
+    return nested(items, map(details, items))
+
+
 def as_reply(items: Sequence[Item], entries: Iterator[Any]) -> Any:
     """Put the next entry where each prepared item stood in its request, and an error where one failed."""
     if len(items) == 1 and not items[0].place:

@@ -29,7 +29,7 @@ class File(NamedTuple):
 class Signal(NamedTuple):
     """Numbers as [channels, steps], with what their table knew about them."""
 
-    values: Array
+    values: Any  # It is an array, or an encoded sound that becomes one.
     times: Array | None = None
     locate: Callable[[int, int], str] | None = None  # It says where a channel's step stood in the table.
     is_row: bool = False
@@ -37,6 +37,9 @@ class Signal(NamedTuple):
     first_step: int = 0  # A long recording comes in pieces, and this is where this one begins.
     time_cells: Array | None = None
     kept_cells: tuple[Array, ...] = ()
+    rate: float | None = None  # It is in hertz, from the file or from --rate.
+    time_step: float | None = None  # It is in the time column's unit, and the same for all pieces.
+    is_sound: bool = False
 
 
 class Batch(NamedTuple):
@@ -55,6 +58,8 @@ class Span(NamedTuple):
     end: int
     start_time: str = ""
     end_time: str = ""
+    core: "Span | None" = None  # Where windows overlap, these are the two steps between which this one takes over.
+    remainder: "Span | None" = None  # The last window has the steps that are left after it.
 
 
 @dataclass(slots=True)

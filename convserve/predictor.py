@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from convserve.answers import TOP_K, Answer, Answers, as_reply
+from convserve.answers import TOP_K, Answer, Answers, as_detailed_reply, as_reply
 from convserve.cpus import cpu_budget
 from convserve.engines import Format, check_probe, open_engine
 from convserve.errors import InputError
@@ -45,15 +45,16 @@ class Predictor:
         self.engine = open_engine(bundle, format, device, threads or min(cpu_budget(), 4))
         check_probe(self.engine, bundle)
 
-    def predict(self, x: Any, top_k: int = TOP_K) -> Any:
+    def predict(self, x: Any, top_k: int = TOP_K, *, details: bool = False) -> Any:
         """Return {label: probability}, best first, for a path, bytes, a PIL image, an array or a dict of columns.
 
-        A list of those, a batch axis, several rows or a long log gives a list.
+        A list of those, a batch axis, several rows or a long log gives a list. With `details`, each answer is a dict
+        of `label`, `probabilities` and, for a window, its position.
         """
         if top_k < 1:
             raise InputError("top_k must be at least 1.")
         items, answers = self.answer(read_python(x, self.options))
-        return as_reply(items, iter(answers.rankings(top_k)))
+        return (as_detailed_reply if details else as_reply)(items, iter(answers.rankings(top_k)))
 
     def explain(self, x: Any) -> Any:
         """Answer as `predict` does, but with a dict of `label`, `probabilities`, `input` and `importance` each."""

@@ -63,7 +63,7 @@ class Options(BaseModel):
     size: str | None = None
     """HEIGHTxWIDTH that images are fitted to. Default: the backbone's, or else their own up to 64 pixels a side."""
     fit: Literal[ImageFit, LengthFit] | None = None
-    """How another size is fitted: pad, crop or stretch for images; resample or pad for signals."""
+    """How another size is fitted: pad, crop or stretch for images; resample, pad or loudest for signals."""
     handwriting: bool = False
     """Find the ink, then crop, thicken and centre it, in training and in serving."""
     table: Annotated[TableFlags, Parameter(parse=False)] = TableFlags()
@@ -71,6 +71,8 @@ class Options(BaseModel):
     """Cut long logs into windows of this many steps."""
     stride: Count | None = None
     """Steps from one window to the next. Default: the window's length."""
+    fill: Annotated[int, Field(ge=0)] = 0
+    """Bridge gaps of up to this many missing steps, in training and in serving."""
     length: Annotated[int, Field(ge=2)] | None = None
     """Fit signals of varying length to this many steps."""
 

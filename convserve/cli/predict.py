@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from convserve import load
-from convserve.answers import TOP_K
+from convserve.answers import TOP_K, position
 from convserve.errors import InputError, shorten
 from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, ModelName, StoreFlag, Tables
 from convserve.reading import uris
@@ -43,7 +43,7 @@ def predict(
     for file in files:
         try:
             for item, answer in predictor.stream(file, table, top_k=top_k):
-                window = {"start": item.span.start} if item.span else {}
+                window = position(item)
                 if answer:
                     print(dumps({"id": item.id, **window, "label": answer.label, "probabilities": answer.ranking}))
                 else:

@@ -22,6 +22,7 @@ def score(
     top_k: int = 1,
     all_probabilities: Switch = False,
     keep: str | None = None,
+    segments: Switch = False,
     max_errors: str = "0",
     overwrite: Switch = False,
     ray: str | None = None,
@@ -39,6 +40,7 @@ def score(
         top_k: How many labels each row gets.
         all_probabilities: Add a column for each label.
         keep: Columns of the input to carry through, separated by commas.
+        segments: Write a row for each stretch of one state, and not for each window.
         max_errors: Exit with 3 if more rows than this have an error. A number, or a share such as 0.5%.
         overwrite: Replace a finished output.
         ray: Run on Ray: local, auto or a cluster's HOST:PORT.
@@ -56,6 +58,7 @@ def score(
         top_k=top_k,
         all_probabilities=all_probabilities,
         keep=keep,
+        segments=segments,
         overwrite=overwrite,
         ray=ray,
         workers=workers,

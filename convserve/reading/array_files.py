@@ -65,7 +65,7 @@ def read_npy(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterable[It
     if not labels_file.lower().endswith(".npy"):
         return read_array(array, item, options)
     with Path(labels_file).open("rb") as labels:
-        return _labelled(array, np.asarray(_npy(labels)), item, options)
+        return with_labels(array, np.asarray(_npy(labels)), item, options)
 
 
 def read_npz(members: dict[str, File], item: Item, options: ReadOptions) -> Iterator[Item]:
@@ -85,7 +85,7 @@ def read_npz(members: dict[str, File], item: Item, options: ReadOptions) -> Iter
             yield from read_array(_npy(stream), item, options)
             return
         with members[f"{labels[0]}.npy"].open() as label_stream:
-            yield from _labelled(_npy(stream), np.asarray(_npy(label_stream)), item, options)
+            yield from with_labels(_npy(stream), np.asarray(_npy(label_stream)), item, options)
 
 
 def read_idx(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[Item]:
@@ -96,12 +96,12 @@ def read_idx(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[It
         with labels_file.open() as file:
             content = file.read()
         labels = _idx(io.BytesIO(gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content))
-        yield from _labelled(images, np.asarray(labels), item, options)
+        yield from with_labels(images, np.asarray(labels), item, options)
     if stream.read(1):  # This also makes gzip compare its checksum.
         raise InputError("The file is damaged: it holds more than its header says.")
 
 
-def _labelled(samples: Any, labels: Array, item: Item, options: ReadOptions) -> Iterable[Item]:
+def with_labels(samples: Any, labels: Array, item: Item, options: ReadOptions) -> Iterable[Item]:
     if item.label is not None or not options.labelled:
         return read_array(samples, item, replace(options, flags=replace(options.flags, label=None)))
     is_one_hot = labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all()

@@ -1,7 +1,7 @@
 """Arrays as items: which axis counts the samples, which the channels, and what nested lists make."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from convserve.errors import InputError, shorten
-from convserve.items import Array, Batch, Item
+from convserve.items import Array, Batch, Item, Signal
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.table import BLOCK_CELLS, Block, Table
-from convserve.store.contract import ImageContract, SignalContract
+from convserve.store.contract import ImageContract, SignalContract, VariableLength
 
 JSON_NUMBERS = {int, float}
 
@@ -38,6 +38,8 @@ def read_array(array: Any, item: Item, options: ReadOptions) -> Iterable[Item]:
         return each_row(array, item, [item.label] * len(array))
     if contract is None:
         item.value = np.asarray(array)
+    elif flags.rate and contract.kind == "signal":
+        return _at_rate(array, item, contract, flags.rate)
     elif _is_batch(array.shape, array.dtype, contract):
         options.limits.check("max_samples", len(array), "samples")
         return (
@@ -58,7 +60,17 @@ def read_array(array: Any, item: Item, options: ReadOptions) -> Iterable[Item]:
     return [item]
 
 
-def each_row(array: Any, item: Item, labels: list[str]) -> Iterator[Item]:
+def _at_rate(array: Any, item: Item, contract: SignalContract, rate: float) -> Iterator[Item]:
+    """At another rate the length differs too, so only the channels tell the axes apart."""
+    any_length = contract.model_copy(update={"variable_length": VariableLength(fit="pad", shortest=2, longest=2**62)})
+    is_batch = _is_batch(array.shape, array.dtype, any_length)
+    for row in (
+        each_row(array, item, [item.label] * len(array)) if is_batch else [replace(item, value=np.asarray(array))]
+    ):
+        yield replace(row, value=Signal(channels_first(row.value, any_length), rate=rate))
+
+
+def each_row(array: Any, item: Item, labels: Sequence[str | None]) -> Iterator[Item]:
     for start, rows in slices(array):
         for index, row in enumerate(rows, start):
             yield Item(f"{item.id}:{index}", row, None, labels[index], place=(*item.place, index))

@@ -1,20 +1,24 @@
 """Which files of a folder or an archive are data, which split they belong to, and which class their path names."""
 
+import posixpath
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from convserve.errors import InputError, LayoutError, some
 from convserve.items import Item
-from convserve.reading import images, label_lists
+from convserve.reading import images, label_lists, sensors
 from convserve.reading.options import ReadOptions
-from convserve.reading.tables.layout import words
+from convserve.reading.tables.cells import is_number, number
+from convserve.reading.tables.layout import LABEL, words
 
 CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "__pycache__"}
 SIDECARS = (".aae", ".xmp")  # Photo programs keep their edits in these.
 NOTES = re.compile(r"(readme|licen[cs]e)([._-].*)?\.(md|txt|rst|pdf|html)|readme|licen[cs]e")
 SPLIT_NAME = re.compile(r"(?:^|_)(?:(train)(?:ing)?|(test)(?:ing)?|(val)(?:id(?:ation)?)?)(?:set|data|images?)?(?=_|$)")
+EDGE_IMPULSE_LIST = "info.labels"  # Its exports begin each file's name with the label.
+UNLABELLED_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".aif", ".aiff", ".mat", ".npy")
 FOLD = re.compile(r"(fold|part|batch|split|set|shard|chunk)_?\d+")
 SPLIT_WORDS = {"train": ("train",), "test": ("t10k", "test")}
 IDX_IMAGES = re.compile(r"(?i)(.*)images([-.])idx3-ubyte(\.gz)?")
@@ -40,11 +44,16 @@ def chosen_files(files: Iterable[Item], options: ReadOptions, label: str | None 
     if options.labelled and label is None:
         files = list(files)
         order = {file.id: index for index, file in enumerate(files)}  # Going back is slow in a compressed archive.
-        yield from sorted(_labelled(files, "", options), key=lambda file: order.get(file.id, -1))
+        chosen = sorted(_labelled(files, "", options), key=lambda file: order.get(file.id, -1))
+        yield from sensors.in_sets(chosen, options, files)
         return
+    if options.columns and options.columns.files:
+        files = sensors.in_sets(list(files), options)
     with_test_images = None  # This is the last folder that had them. By name, they come before the other splits.
     for file in files:
         file.label = label
+        if file.id.endswith(EDGE_IMPULSE_LIST):
+            continue
         if "ubyte" in file.id:
             folder, is_test = file.id.rpartition("/")[0], _is_of_split(file.id, "test")
             with_test_images = folder if is_test else with_test_images
@@ -71,7 +80,9 @@ def _labelled(files: list[Item], folder: str, options: ReadOptions) -> list[Item
     names = _named_for_split(list(entries), options) or list(entries)
     subfolders = [name for name in names if name.endswith("/")]
     chosen = [file for name in names for file in entries[name]]
-    if _label_by_pattern(chosen, options.flags.label):
+    is_from_edge_impulse = any(file.id.endswith(EDGE_IMPULSE_LIST) for file in chosen)
+    chosen = [file for file in chosen if not file.id.endswith(EDGE_IMPULSE_LIST)]
+    if _label_by_pattern(chosen, options.flags.label or (r"^([^.]+)\." if is_from_edge_impulse else None)):
         return chosen
     if listed := _listed(entries, files, options, beside_classes=len(subfolders) > 1):
         return listed
@@ -80,7 +91,7 @@ def _labelled(files: list[Item], folder: str, options: ReadOptions) -> list[Item
         return [file for name in subfolders for file in _labelled(entries[name], folder + name, options)]
     are_classes = not options.flags.label and (len(subfolders) > 1 or subfolders == names)
     if not are_classes:
-        return chosen
+        return chosen if subfolders or options.flags.label else _with_a_class_each(chosen)
     labelled = [entries[name][0] for name in names if name.lower().endswith(images.SUFFIXES)]  # These will be listed.
     for name in subfolders:
         inside = _entries(entries[name], folder + name)
@@ -89,6 +100,33 @@ def _labelled(files: list[Item], folder: str, options: ReadOptions) -> list[Item
             file.label = unicodedata.normalize("NFC", name[:-1])
             labelled.append(file)
     return labelled
+
+
+def _with_a_class_each(files: list[Item]) -> list[Item]:
+    """walk.csv beside run.csv are classes, if they have no labels inside. walk_1.csv and walk_2.csv need a pattern."""
+    stems = [posixpath.basename(file.id).partition(".")[0] for file in files]
+    parts = Counter(part for stem in stems for part in set(re.findall(r"[^\W\d_]+", stem.casefold())))
+    have_own_words = all(count in (1, len(stems)) for count in parts.values()) and list(parts.values()).count(1) >= len(
+        stems
+    )
+    has_label_file = any(sensors.is_label_file(file.id) for file in files)
+    if len(files) > 1 and have_own_words and not has_label_file and all(map(_lacks_labels, files)):
+        for file, stem in zip(files, stems, strict=True):
+            file.label = unicodedata.normalize("NFC", stem)
+    return files
+
+
+def _lacks_labels(file: Item) -> bool:
+    if not file.id.lower().endswith(label_lists.SUFFIXES):
+        return file.id.lower().endswith(UNLABELLED_SUFFIXES)
+    rows = label_lists.first_rows(file)
+    last = [cell for cell in rows[-1] if cell] if rows else []
+    if any(LABEL.fullmatch(words(cell)) for row in rows for cell in row):
+        return False
+    has_words = any(not is_number(cell) and not re.search(r"\d[-:/.]\d", cell) for cell in last)
+    has_header = any(not any(map(is_number, row)) for row in rows)
+    ends_are_measured = all(not number(cell, "," in cell).is_integer() for cell in last[:1] + last[-1:])
+    return bool(last) and not has_words and (has_header or ends_are_measured)
 
 
 def _entries(files: list[Item], folder: str) -> Entries:

@@ -20,7 +20,10 @@ from convserve.limits import MIB
 from convserve.reading import archives, array_files, forms
 from convserve.reading.images import DECODERS, SUFFIXES, read_image
 from convserve.reading.json_values import read_json, read_json_lines, read_value
+from convserve.reading.matlab import read_matlab
 from convserve.reading.options import ReadOptions, unusable
+from convserve.reading.sensors import FileSet, read_set
+from convserve.reading.sound import read_sound
 from convserve.reading.tables.binary import read_parquet
 from convserve.reading.tables.delimited import read_delimited
 from convserve.reading.tables.layout import with_columns_of
@@ -69,6 +72,12 @@ FORMATS = [
     _image("TIFF", rb"II[*+]\0|MM\0[*+]"),
     _image("AVIF", rb"....ftyp(?:avi[fs]|m[is]f1(?:....){1,6}?avi[fs])"),
     _image("HEIC", rb"....ftyp(?:hei[cxms]|hev[cx]|m[is]f1)"),
+    Format("WAV", rb"(?:RIFF|RF64)....WAVE", read_sound, "stream"),
+    Format("FLAC", rb"fLaC[\0\x80]", read_sound, "stream"),
+    Format("Ogg", rb"OggS\0", read_sound, "stream"),
+    Format("MP3", rb"ID3[\x02-\x04]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", read_sound, "stream"),
+    Format("AIFF", rb"FORM....AIF[FC]", read_sound, "stream"),
+    Format("MATLAB", rb"MATLAB \d\.\d MAT-file", read_matlab),
     Format("npy", rb"\x93NUMPY", array_files.read_npy, "stream"),
     Format("IDX", rb"\0\0\x08[\x01-\x04]", array_files.read_idx, "stream"),
     Format("multipart", rb"(?:\r\n)?--[^\r\n]{1,70}\r?\n(?i:content-)", forms.read_multipart),
@@ -79,6 +88,8 @@ FORMATS = [
     Format("gzip", rb"\x1f\x8b", archives.read_gzip, "stream", in_requests=False),
     Format("bzip2", rb"BZh[1-9]1AY&SY", archives.read_bzip2, "stream", in_requests=False),
     Format("xz", rb"\xfd7zXZ\0", archives.read_xz, "stream", in_requests=False),
+    _refused("MP4", rb"....ftyp(?:M4A|mp4|isom|3gp|qt)", "Convert its sound to WAV, FLAC, Ogg or MP3."),
+    _refused("WebM", rb"\x1a\x45\xdf\xa3", "Convert its sound to WAV, FLAC, Ogg or MP3."),
     _refused("PDF", rb"%PDF-", "Convert it to JPEG or PNG."),
     _refused("SVG", rb"\s*(?:<\?xml[^>]*>\s*)?<svg", "Convert it to JPEG or PNG."),
     _refused("xls", rb"\xd0\xcf\x11\xe0", "Save it as .xlsx or CSV."),
@@ -100,7 +111,7 @@ def signatures_of(formats: list[Format]) -> re.Pattern[bytes]:
 SIGNATURES = signatures_of(FORMATS)
 JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.gz|\.bz2|\.xz)?$", re.I)
 LIST_OF_ROWS = re.compile(rb"\s*\[\s*[\[{]")
-UNREAD = {bytes, File, Table}
+UNREAD = {bytes, File, FileSet, Table}
 
 
 def read_item(item: Item, options: ReadOptions, depth: int = 0) -> Iterator[Item]:
@@ -116,11 +127,13 @@ def read_item(item: Item, options: ReadOptions, depth: int = 0) -> Iterator[Item
             parts = _parts_of_bytes(value, item, options)
         elif type(value) is File:
             parts = _parts_of_file(value, item, options, depth)
+        elif type(value) is FileSet:
+            parts = read_set(value, item, options, read_item)
         else:
             parts = read_table(value, item, options) if type(value) is Table else read_value(value, item, options)
         for part in parts:
             if type(part.value) in UNREAD:
-                for found in read_item(part, options, depth + (type(part.value) is not Table)):
+                for found in read_item(part, options, depth + (type(part.value) in (bytes, File))):
                     options = options if options.contract else with_columns_of(found, options)
                     yield found
             else:

@@ -16,7 +16,7 @@ from convserve.reading.json_text import json_lines, parse_request_json
 from convserve.reading.options import ReadOptions, unusable
 from convserve.reading.tables.cells import is_number
 from convserve.reading.tables.layout import key
-from convserve.reading.tables.objects import table_of_object, table_of_rows
+from convserve.reading.tables.objects import table_of_edge_impulse, table_of_object, table_of_rows
 from convserve.reading.tables.table import Table, up_to_damage
 
 BATCH_KEYS = ("instances", "inputs", "images")
@@ -103,6 +103,10 @@ def _each(values: list[Any], item: Item, options: ReadOptions) -> Iterator[Item]
 
 
 def _object(fields: dict[str, Any], item: Item, options: ReadOptions) -> Iterable[Item]:
+    if isinstance(payload := fields.get("payload", fields), dict) and {"interval_ms", "sensors", "values"} <= set(
+        payload
+    ):
+        return [replace(item, value=table_of_edge_impulse(payload))]
     if options.labelled and item.label is None and _is_labelled_recording(fields):
         return _list([_without_arrays(fields)], item, options)
     wrapper = _wrapper(fields, options)

@@ -29,7 +29,7 @@ def listed_images(
     is_for_signals = options.windowed or (options.contract and options.contract.kind == "signal")
     if is_for_signals or not table.id.lower().endswith(SUFFIXES) or table.value.size is None:
         return None
-    head = _rows(table, JUDGED_ROWS)
+    head = first_rows(table)
     if not (columns := _columns_of_names(head)):
         return None
     files = _Files(neighbours(), posixpath.dirname(table.id))
@@ -58,6 +58,10 @@ def listed_images(
         item.label, item.group = label_of(row), None if group is None else GROUPED + row[group]
         items.append(item)
     return items
+
+
+def first_rows(table: Item) -> Rows:
+    return _rows(table, JUDGED_ROWS)
 
 
 def _rows(table: Item, most: int | None) -> Rows:

@@ -26,6 +26,12 @@ class TableFlags:
     """The columns to read, in the model's order, separated by commas."""
     rows: RowMeaning | None = None
     """What a row is, where that is ambiguous."""
+    rate: float | None = None
+    """Steps a second, for files that have neither a rate nor a time column. Training resamples to it."""
+
+    def __post_init__(self) -> None:
+        if self.rate is not None and not 0 < self.rate < 1e9:
+            raise InputError(f"--rate is a number of steps a second, and cannot be {self.rate:g}.")
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,7 @@ class ReadOptions:
     labelled: bool = False
     split: Split = "test"
     limits: Limits = field(default_factory=Limits.for_own_files)
+    trusts_columns: bool = False  # Every column of numbers that has no role is a channel, without a question.
     is_request: bool = False  # A stranger's bytes get only the formats whose cost the limits bound.
 
     @cached_property
@@ -61,5 +68,5 @@ class ReadOptions:
 def unusable(what: str, options: ReadOptions) -> InputError:
     if options.contract is None:
         return InputError(f"Got {what}.")
-    files = "PNG, JPEG, BMP, GIF, WebP, TIFF" if options.contract.kind == "image" else "CSV"
+    files = "PNG, JPEG, BMP, GIF, WebP, TIFF" if options.contract.kind == "image" else "CSV, sound"
     return InputError(f"Got {what}. The model takes {options.contract.describe()}. Send {files}, JSON or .npy.")

@@ -112,7 +112,7 @@ class Source:
         """Read some of `files`, and leave the images among them unopened."""
         is_empty = True
         for file in files:
-            file.id, is_empty = prefix + file.id, False
+            file.id, is_empty = prefix.rstrip("/") if file.id == "." and prefix else prefix + file.id, False
             if self.is_left_unopened(file):
                 yield file
                 continue

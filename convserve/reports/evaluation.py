@@ -16,7 +16,7 @@ from convserve.preprocessing.signal import ShortStretchError
 from convserve.reading.options import TableFlags
 from convserve.store.manifest import FINGERPRINTS
 
-NO_LABEL = "There is no label. Use a folder per class, or name the label column with --label."
+NO_LABEL = "There is no label. Use a folder per class, or give --label a column or a file name's pattern, as '^(.+?)_'."
 CONFIDENCE_BINS = 15
 KEPT_MISTAKES = 24
 KEPT_PER_CLASS = 6

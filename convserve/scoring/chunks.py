@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -15,6 +15,7 @@ from convserve.items import Batch, File, Item, Signal
 from convserve.limits import MIB
 from convserve.reading.images import ImageFile
 from convserve.reading.options import ReadOptions
+from convserve.reading.sensors import in_sets
 from convserve.reading.sources import opened
 from convserve.scoring.inputs import Inputs, state_of
 
@@ -54,7 +55,10 @@ class Chunker:
             yield group
 
     def _items(self) -> Iterator[Item]:
-        for item in self.inputs.source.read(self._counted_files(), self.options):
+        files: Iterable[Item] = self._counted_files()
+        if self.options.columns and self.options.columns.files:
+            files = in_sets(list(files), self.options)
+        for item in self.inputs.source.read(files, self.options):
             if self.options.keep and not (item.error or (item.value.kept if type(item.value) is Batch else item.kept)):
                 raise InputError(f"--keep names columns of a table, but {item.id} is not a row of one.")
             yield item
@@ -109,5 +113,5 @@ def _size(value: object) -> int:
     if type(value) is ImageFile:
         return len(value.content)
     if isinstance(value, Batch | Signal):
-        return value.values.nbytes
+        return int(value.values.nbytes)
     return value.nbytes if isinstance(value, np.ndarray) else 0

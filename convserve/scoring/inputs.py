@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from convserve.errors import InputError
@@ -38,7 +38,8 @@ class Inputs:
         return inputs
 
     def files(self, options: ReadOptions) -> Iterator[Item]:
-        for item in self.source.files(options):
+        """Yield each file by itself, also where the model reads several as one."""
+        for item in self.source.files(replace(options, columns=None)):
             if not (self.output and self._is_the_output(item, self.output)):
                 yield item
             elif not _holds_scores(item.value):

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from time import monotonic
@@ -51,6 +51,7 @@ def score(
     top_k: int = 1,
     all_probabilities: bool = False,
     keep: str | Sequence[str] | None = None,
+    segments: bool = False,
     overwrite: bool = False,
     ray: str | None = None,
     workers: int | None = None,
@@ -69,7 +70,7 @@ def score(
     engine = (format, device) if ray else choose_engine(bundle, format, device)
     identity = {
         "the input": fingerprint,
-        "an option": repr((flags, keep, top_k, all_probabilities, ReadOptions().limits)),
+        "an option": repr((flags, keep, top_k, all_probabilities, segments, ReadOptions().limits)),
         "the engine": repr(engine),
         "convserve's version": metadata.version("convserve"),
     }
@@ -80,6 +81,8 @@ def score(
         lone_name = f"{Path(inputs.source.path).name}:" if inputs.source.file else ""
         top_k = min(top_k, len(labels))
         layout = Output(kind, labels, bundle.version, options.windowed, kept, top_k, all_probabilities, lone_name)
+        if segments:
+            layout = replace(layout, segment_windows=_least_windows(bundle))
         chunker = Chunker(inputs, fingerprint, options, skipped=state.chunks)
         results = _results(Scorer(bundle.in_memory(), options, layout, device, format), chunker, ray, workers, say)
         journal.begin(state, layout.header())
@@ -99,6 +102,14 @@ def score(
         journal.publish(layout)
     scored_rows = state.rows - state.errors
     return Summary(str(bundle), uris.shown(output), scored_rows, state.errors, state.first_error, monotonic() - started)
+
+
+def _least_windows(bundle: Bundle) -> int:
+    """One odd moment touches every window that overlaps it, so a state must outlast those."""
+    contract = bundle.manifest.input
+    if contract.kind != "signal" or not contract.windows:
+        raise InputError(f"--segments joins windows, and {bundle} was not trained with --window.")
+    return max(2, -(-contract.shape[1] // contract.windows.stride))
 
 
 def _resume_or_start(

@@ -74,10 +74,12 @@ class Journal:
     def publish(self, output: Output) -> None:
         self.save()
         finished = self._folder / "rows"
+        if output.segment_windows:
+            output.write_segments(finished, finished := self._folder / "segments")
         if output.kind == "parquet":
             output.write_parquet(finished, finished := self._folder / "rows.parquet")
-            with finished.open("rb") as file:
-                os.fsync(file.fileno())
+        with finished.open("rb") as file:
+            os.fsync(file.fileno())
         if uris.is_uri(self._output):
             store, path = uris.locate(self._output)
             store.upload(finished, path)

@@ -4,8 +4,9 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ import orjson
 from convserve.answers import Answers
 from convserve.errors import InputError, missing_extra
 from convserve.items import Array, Item
+from convserve.scoring.segments import noted, segments
 
 Kind = Literal["csv", "jsonl", "parquet"]
 KINDS: dict[str, Kind] = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
@@ -44,6 +46,7 @@ class Output:
     top_k: int
     all_probabilities: bool
     id_prefix: str  # The only input needs no name before its rows' ids.
+    segment_windows: int = 0  # With --segments, a state must last this many windows.
 
     @cached_property
     def columns(self) -> dict[str, str]:
@@ -63,10 +66,12 @@ class Output:
         return columns
 
     def header(self) -> bytes:
-        return _csv([_as_text(list(self.columns))]) if self.kind == "csv" else b""
+        return _csv([_as_text(list(self.columns))]) if self.kind == "csv" and not self.segment_windows else b""
 
     def encode(self, items: list[Item], answers: Answers) -> bytes:
         """There is an answer for each item that has no error."""
+        if self.segment_windows:
+            return noted(items, answers)
         errors = [item.error and str(item.error) for item in items]
         text = _as_text if self.kind == "csv" else _as_unicode
 
@@ -76,7 +81,9 @@ class Output:
 
         columns: list[Sequence[Any]] = [text([item.id.removeprefix(self.id_prefix) for item in items])]
         if self.has_windows:
-            starts, ends, *clocks = zip(*(item.span or (None, None, "", "") for item in items), strict=True)
+            starts, ends, *clocks = zip(
+                *(item.span[:4] if item.span else (None, None, "", "") for item in items), strict=True
+            )
             columns += [starts, ends, *([moment or None for moment in text(clock)] for clock in clocks)]
         labels, rounded = np.array(text(self.labels), object), answers.probabilities.astype(np.float64).round(DECIMALS)
         for ranked in answers.best(self.top_k).T:
@@ -90,6 +97,15 @@ class Output:
             return _csv(rows)
         names = _as_unicode(list(self.columns))
         return b"\n".join([*(orjson.dumps(dict(zip(names, row, strict=True))) for row in rows), b""])
+
+    def write_segments(self, windows: Path, output: Path) -> None:
+        plain = replace(self, segment_windows=0)
+        with windows.open("rb") as lines, output.open("wb") as file:
+            file.write(plain.header())
+            stretches = segments(lines, self.segment_windows)
+            while group := list(islice(stretches, 1024)):
+                means = np.array([mean for _, mean in group if mean is not None]).reshape(-1, len(self.labels))
+                file.write(plain.encode([item for item, _ in group], Answers(self.labels, means)))
 
     def write_parquet(self, json_lines: Path, output: Path) -> None:
         pyarrow = _pyarrow()

@@ -3,14 +3,15 @@
 import sys
 from typing import Annotated, Any, Final, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 RowMeaning = Literal["samples", "steps", "channels"]
 ImageFit = Literal["pad", "crop", "stretch"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos"]
-LengthFit = Literal["resample", "pad"]
+LengthFit = Literal["resample", "pad", "loudest"]
 Column = str | int
 """A name, or a position from 0 in a table that has no header."""
+RATE_TOLERANCE = 0.1  # Loggers drift and jitter by less than this.
 PREPROCESSING: Final = 3
 """New image models get this version."""
 
@@ -35,6 +36,7 @@ class Columns(Stored):
     ids: tuple[Column, ...] = ()
     time: Column | None = None
     width: PositiveInt | None = None  # set when the columns are positions
+    files: tuple[str, ...] = omitted_if(())  # set when a recording has a file for each sensor or channel
 
 
 class ImageContract(Stored):
@@ -73,12 +75,32 @@ class VariableLength(Stored):
 
 class SignalContract(Stored):
     kind: Literal["signal"] = "signal"
-    preprocessing: Literal[1] = 1
+    preprocessing: Literal[1, 2] = 1  # From 2, another rate is resampled, and not refused.
     shape: tuple[PositiveInt, PositiveInt]
     windows: Windows | None = None
     variable_length: VariableLength | None = None
-    time_step: PositiveFloat | None = None
+    time_step: PositiveFloat | None = None  # It is in the unit of the training data's time column.
+    rate: PositiveFloat | None = omitted_if(None)  # It is in hertz.
+    lowest_rate_share: PositiveFloat | None = omitted_if(
+        None
+    )  # This share of the rate still holds what the model uses.
+    fill: NonNegativeInt = omitted_if(0)  # Gaps of up to this many steps are bridged.
     columns: Columns | None = None
+
+    def pace(self, rate: float | None, time_step: float | None) -> float:
+        """Return how many steps of a signal pass in one of the model's. Where units differ, time is in seconds."""
+        if rate and self.rate:
+            return 1 if abs(rate / self.rate - 1) < 0.002 else rate / self.rate
+        step = 1 / rate if rate else time_step
+        own_step = self.time_step or (self.rate and 1 / self.rate)
+        if not (step and own_step) or abs(step / own_step - 1) <= RATE_TOLERANCE:
+            return 1
+        return own_step / step
+
+    def window_at(self, pace: float) -> tuple[int, int]:
+        """Return a window's length and stride, in the steps of a signal at that pace."""
+        stride = self.windows.stride if self.windows else self.shape[1]
+        return max(1, round(self.shape[1] * pace)), max(1, round(stride * pace))
 
     @property
     def lengths(self) -> range:
@@ -92,7 +114,8 @@ class SignalContract(Stored):
         steps = f"at least {length}" if self.windows else str(length)
         if self.variable_length:
             steps = f"{self.variable_length.shortest} to {self.variable_length.longest}"
-        return f"{channels} channel{'s' * (channels > 1)} of {steps} steps (shape {list(self.shape)})"
+        at_rate = f" at {self.rate:g} Hz" if self.rate else ""
+        return f"{channels} channel{'s' * (channels > 1)} of {steps} steps{at_rate} (shape {list(self.shape)})"
 
 
 Contract = Annotated[ImageContract | SignalContract, Field(discriminator="kind")]

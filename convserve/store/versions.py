@@ -264,7 +264,7 @@ def _difference(old: Manifest, new: Manifest, old_version: str) -> str | None:
         return f"its labels differ from version {old_version}'s"
     # Clients send the same payloads whichever version of the preprocessing reads them.
     changed = [field for field, value in new.input if getattr(old.input, field, None) != value]
-    if changed := [field for field in changed if field != "preprocessing"]:
+    if changed := [field for field in changed if field not in ("preprocessing", "lowest_rate_share", "fill")]:
         return f"its input differs from version {old_version}'s ({', '.join(changed)})"
     return None
 

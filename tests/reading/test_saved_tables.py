@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from support import GREY, SEVEN, prepared, tensor
 
 from convserve import InputError
-from convserve.reading.tables import clock, delimited, recordings, table
+from convserve.reading import pieces
+from convserve.reading.tables import clock, delimited, table
 from convserve.store.contract import Columns, SignalContract, Windows
 
 ROWS = SignalContract(shape=(1, 3))
@@ -43,7 +44,7 @@ def failed(items):
 def small_blocks(monkeypatch):
     for module in (table, delimited):
         monkeypatch.setattr(module, "BLOCK_CELLS", 60)
-    monkeypatch.setattr(recordings, "PIECE_STEPS", 100)
+    monkeypatch.setattr(pieces, "PIECE_STEPS", 100)
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["oldest first", "newest first"])

@@ -14,7 +14,8 @@ from support import WALKING, best, npy, prepared, rows_of
 
 import convserve
 from convserve import InputError
-from convserve.reading.tables import delimited, recordings, table
+from convserve.reading import pieces
+from convserve.reading.tables import delimited, table
 from convserve.store.contract import SignalContract
 
 DAMAGE = [
@@ -36,7 +37,7 @@ def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
         for module in (table, delimited):
             patch.setattr(module, "BLOCK_CELLS", 240)
-        patch.setattr(recordings, "PIECE_STEPS", 100)
+        patch.setattr(pieces, "PIECE_STEPS", 100)
         yield
 
 

@@ -11,10 +11,10 @@ from PIL import Image
 from convserve.errors import InputError
 from convserve.items import Array, Item, Signal
 from convserve.preprocessing.pixels import unit_pixels, upright_and_opaque
-from convserve.preprocessing.signal import time_step
 from convserve.reading.images import ImageFile, decode
 from convserve.reading.options import ReadOptions
 from convserve.reading.sources import opened
+from convserve.reading.tables.clock import time_step
 from convserve.store.contract import PREPROCESSING, Columns, ImageContract, SignalContract, VariableLength, Windows
 
 from ..options import Options
@@ -50,7 +50,7 @@ def infer_contract(items: list[Item], reading: ReadOptions, options: Options) ->
     signals = [item.value for item in items if isinstance(item.value, Signal | np.ndarray)]
     columns = next((signal.columns for signal in signals if isinstance(signal, Signal) and signal.columns), None)
     if 2 * sum(_is_image(value, options) for value in judged) > len(judged):
-        _refuse_options(options, "images", "window", "stride", "length")
+        _refuse_options(options, "images", "window", "stride", "length", "fill")
         return _image_contract(judged, columns, options)
     _refuse_options(options, "signals", "size", "handwriting")
     return _signal_contract(signals, columns, options)
@@ -84,8 +84,8 @@ def _is_image(value: Value, options: Options) -> bool:
 
 
 def _image_contract(judged: list[Value], columns: Columns | None, options: Options) -> Inferred:
-    if options.fit == "resample":
-        raise InputError("--fit resample is for signals. Images take pad, crop or stretch.")
+    if options.fit in ("resample", "loudest"):
+        raise InputError(f"--fit {options.fit} is for signals. Images take pad, crop or stretch.")
     sizes, colour, borders = [], False, []
     for value in judged:
         with suppress(InputError):
@@ -141,38 +141,67 @@ def _has_grey_palette(image: Image.Image) -> bool:
 
 def _signal_contract(values: list[Signal | Array], columns: Columns | None, options: Options) -> Inferred:
     if options.fit in ("crop", "stretch"):
-        raise InputError(f"--fit {options.fit} is for images. Signals take resample or pad.")
+        raise InputError(f"--fit {options.fit} is for images. Signals take resample, pad or loudest.")
     if options.stride and not options.window:
         raise InputError("--stride needs --window.")
     if options.window and (options.length or options.fit):
         raise InputError("--window cuts signals to one length, so it cannot go with --length or --fit.")
+    signals = [value for value in values if isinstance(value, Signal)]
+    is_sound = 2 * sum(signal.is_sound for signal in signals) > len(values)
     channels = _channel_count(values)
-    lengths = [(value.values if isinstance(value, Signal) else value).size // channels for value in values]
-    usual, count = Counter(lengths).most_common(1)[0]
-    variable = None
-    # A few odd lengths are damaged samples, which must not make the model accept any length.
-    if not options.window and (options.length or options.fit or len(lengths) - count > max(1, len(lengths) / 20)):
-        usual = options.length or 8 * math.ceil(np.quantile(lengths, 0.9) / 8)
-        # Powers of two leave the contract the same as data is added.
-        variable = VariableLength(
-            fit="pad" if options.fit == "pad" else "resample",
-            shortest=max(1, 2 ** math.floor(math.log2(max(1, min(lengths)))) // 2),
-            longest=2 ** math.ceil(math.log2(max(1, *lengths))) * 2,
-        )
-    timed = [
-        (time_step(value.times), len(value.times))
-        for value in values
-        if isinstance(value, Signal) and value.times is not None
+    if is_sound and channels == 2 and not columns:  # Both ears hear the same thing, and clients may send one.
+        channels = 1
+    steps = [
+        (signal.time_step or time_step(signal.times)[0], len(signal.times))
+        for signal in signals
+        if signal.times is not None
     ]
-    steps = np.repeat([step for step, _ in timed if step], [min(size, 1000) for step, size in timed if step])
+    step = _longest_usual_step([(step, size) for step, size in steps if step])
+    own_step = _longest_usual_step([(1 / signal.rate, signal.values.shape[1]) for signal in signals if signal.rate])
     contract = SignalContract(
-        shape=(channels, options.window or usual),
+        preprocessing=2,
+        shape=(channels, options.window or 1),
         windows=Windows(stride=options.stride or options.window) if options.window else None,
-        variable_length=variable,
-        time_step=float(f"{np.median(steps):.2g}") if len(steps) else None,
+        time_step=step and float(f"{step:.2g}"),
+        rate=options.table.rate or (own_step and float(f"{1 / own_step:.7g}")),
+        fill=options.fill,
         columns=columns,
     )
+    lengths = [
+        round(value.values.shape[1] / contract.pace(value.rate, value.time_step))
+        if isinstance(value, Signal)
+        else value.size // channels
+        for value in values
+    ]
+    if not options.window:
+        length, variable = _length(lengths, is_sound, options)
+        contract = contract.model_copy(update={"shape": (channels, length), "variable_length": variable})
     return Inferred(contract, lengths=(min(lengths), max(lengths)))
+
+
+def _longest_usual_step(steps: list[tuple[float, int]]) -> float | None:
+    """Of clearly different rates, the model takes the lowest that a twentieth of the data has, as all can reach it."""
+    if not steps:
+        return None
+    weighted = np.repeat([step for step, _ in steps], [min(size, 1000) for _, size in steps])
+    usual, slow = np.quantile(weighted, [0.5, 0.95], method="nearest")
+    if slow > 1.3 * usual:
+        usual = np.quantile(weighted[np.abs(weighted / slow - 1) < 0.1], 0.5, method="nearest")
+    return float(usual)
+
+
+def _length(lengths: list[int], is_sound: bool, options: Options) -> tuple[int, VariableLength | None]:
+    usual, count = Counter(lengths).most_common(1)[0]
+    # A few odd lengths are damaged samples, which must not make the model accept any length.
+    if not (is_sound or options.length or options.fit or len(lengths) - count > max(1, len(lengths) / 20)):
+        return usual, None
+    # Stretching a sound would change its pitch. Powers of two leave the contract the same as data is added.
+    variable = VariableLength(
+        fit=options.fit if options.fit in ("pad", "resample", "loudest") else "loudest" if is_sound else "resample",
+        shortest=max(1, 2 ** math.floor(math.log2(max(1, min(lengths)))) // 2),
+        longest=2 ** math.ceil(math.log2(max(1, *lengths))) * 2,
+    )
+    return options.length or 8 * math.ceil(np.quantile(lengths, 0.9) / 8), variable
 
 
 def _channel_count(values: list[Signal | Array]) -> int:
@@ -180,7 +209,7 @@ def _channel_count(values: list[Signal | Array]) -> int:
     votes: Counter[int] = Counter()
     for value in values:
         if isinstance(value, Signal):
-            votes[len(value.values)] += 1
+            votes[value.values.shape[0]] += 1
         elif value.ndim in (1, 2) and value.size:
             votes.update({1} if value.ndim == 1 else set(value.shape))
     if not votes:

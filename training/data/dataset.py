@@ -26,6 +26,7 @@ from ..options import Options
 from ..progress import tracked
 from .contracts import Inferred, infer_contract
 from .copies import outline
+from .giveaways import check_columns, check_labels_are_classes
 from .spool import Spool, SpooledSamples
 
 LISTED = 20
@@ -80,12 +81,21 @@ def gather(
             item.value = None
             items.append(item)
     counts = Counter(str(item.label) for item in items)
+    if not counts:
+        raise InputError(f"No sample can be used. {problems[0]}")
     _report(contract, counts, problems, console)
-    _check_classes(counts, lost, problems)
+    _check_classes(counts, lost)
     labels = tuple(sorted(counts))
     index = {label: position for position, label in enumerate(labels)}
     targets, root = np.array([index[str(item.label)] for item in items]), str(source) if Path(source).is_dir() else ""
     stacked = np.array(samples) if isinstance(samples, list) else samples
+    if (
+        contract.kind == "signal"
+        and contract.columns
+        and not options.table.channels
+        and isinstance(stacked, np.ndarray)
+    ):
+        check_columns(contract.columns, stacked, targets)
     return Dataset(contract, labels, stacked, targets, root, items, fingerprints, outlines)
 
 
@@ -108,7 +118,8 @@ def check_test_data(source: str | Path, data: Dataset, options: Options) -> None
 def _report(
     contract: ImageContract | SignalContract, counts: Counter[str], problems: list[str], console: Console
 ) -> None:
-    console.print(f"Read {counts.total():,} {contract.kind}s of shape {list(contract.shape)}.")
+    at_rate = f", at {contract.rate:g} Hz" if contract.kind == "signal" and contract.rate else ""
+    console.print(f"Read {counts.total():,} {contract.kind}s of shape {list(contract.shape)}{at_rate}.")
     if columns := contract.columns:
         roles = [
             ("label", columns.label),
@@ -121,14 +132,13 @@ def _report(
     listed = [f"{shorten(label)} {count:,}" for label, count in sorted(counts.items())]
     console.print(f"Classes: {', '.join(listed[:200])}{', ...' * (len(listed) > 200)}")
     if problems:
-        console.print(f"Skipped {len(problems):,}:", *problems[:LISTED], sep="\n  ")
-        if len(problems) > LISTED:
-            console.print(f"  and {len(problems) - LISTED:,} more")
+        different = list(dict.fromkeys(problems))  # The windows of one file often fail alike.
+        console.print(f"Skipped {len(problems):,}:", *different[:LISTED], sep="\n  ")
+        if len(different) > LISTED:
+            console.print(f"  and {len(different) - LISTED:,} more")
 
 
-def _check_classes(counts: Counter[str], lost: Counter[str], problems: list[str]) -> None:
-    if not counts:
-        raise InputError(f"No sample can be used. {problems[0]}")
+def _check_classes(counts: Counter[str], lost: Counter[str]) -> None:
     spellings: dict[str, str] = {}
     for label in [*counts, *lost]:
         loose = unicodedata.normalize("NFKC", label).casefold().rstrip(".\0").removesuffix(".0")
@@ -148,8 +158,4 @@ def _check_classes(counts: Counter[str], lost: Counter[str], problems: list[str]
             )
     if len(counts) < 2:
         raise InputError(f"Every sample has the label {some(list(counts))}. A classifier needs two classes.")
-    if 2 * len(counts) > counts.total() and counts.total() > 8:
-        raise InputError(
-            f"{counts.total():,} samples have {len(counts):,} different labels, which look like ids or "
-            "measurements. Name the label column with --label."
-        )
+    check_labels_are_classes(counts)

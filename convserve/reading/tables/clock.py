@@ -1,4 +1,4 @@
-"""Dates and clock times as loggers, Java and spreadsheets spell them, and which columns hold them."""
+"""Dates and clock times as loggers, Java and spreadsheets spell them, which columns hold them, and their steps."""
 
 import math
 import re
@@ -13,6 +13,7 @@ from convserve.reading.tables.cells import is_missing, numbers
 from convserve.reading.tables.table import Table
 
 DAY = 86400
+GAP = 3.0  # A pause of more than this many usual steps is a gap. Real loggers jitter by less.
 EPOCH, LEAP_YEAR = datetime(1970, 1, 1, tzinfo=UTC), datetime(1972, 1, 1, tzinfo=UTC)
 ELAPSED = re.compile(r"(?:(\d{1,5}) days?,? )?(?:(\d{1,5}):)?(\d{1,2}):(\d\d(?:[.,]\d+)?)")
 CLOCK = re.compile(r":?(?<!\d)(\d{1,2}):(\d\d)(?::(\d\d(?:[.,:]\d+)?))?")
@@ -67,6 +68,30 @@ def past_midnight(times: Array) -> Array:
     """Let clock times run on where they fall back by most of a day."""
     running: Array = times + DAY * np.cumsum(np.diff(times, prepend=times[:1]) < -DAY / 2)
     return running
+
+
+def gaps(times: Array, tick: float) -> Array:
+    """Return the steps that come after a pause, or after the clock went back."""
+    steps = np.diff(times)
+    return np.flatnonzero((steps < 0) | (steps > GAP * tick)) + 1
+
+
+def tick_of(times: Array) -> float:
+    """Return the longest usual advance of the clock: its step, its resolution, or the pause between bursts."""
+    steps = np.diff(times)
+    advances = steps[steps > 0]
+    place = int(0.9 * (len(advances) - 1))
+    return float(np.partition(advances, place)[place]) if len(advances) else 0.0
+
+
+def time_step(times: Array) -> tuple[float | None, bool]:
+    """Return the mean time between steps, gaps left out, and whether the clock is fine enough to resample by."""
+    with np.errstate(invalid="ignore"):
+        tick, steps = tick_of(times), np.diff(times)
+    steps = steps[(steps >= 0) & (steps <= GAP * tick)]
+    if not steps.any() or not np.isfinite(steps.sum()):
+        return None, False
+    return float(steps.mean()), bool(tick - steps.min() <= 0.05 * steps.sum())
 
 
 def _first_cells(table: Table, column: int) -> list[object]:

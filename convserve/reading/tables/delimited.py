@@ -53,7 +53,7 @@ def text_lines(stream: IO[bytes]) -> Iterator[str]:
     """A byte that is no UTF-8 becomes a replacement character, which matters only in a cell that is used."""
     with io.TextIOWrapper(stream, "utf-8-sig", "replace", newline="") as text:
         for line in islice(text, HEAD_ROWS):
-            if "\0" in line.strip("\0"):  # A logger that loses power leaves a run of these at the end.
+            if line.strip("\0").count("\0") > 1:  # A logger that loses power leaves a run of these at the end.
                 raise InputError(
                     "The content is neither UTF-8 text nor a format that convserve reads. Save a table as "
                     "'CSV UTF-8' and an image as PNG, JPEG, BMP, GIF, WebP or TIFF."

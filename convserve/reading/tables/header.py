@@ -109,9 +109,9 @@ class _Head:
         if candidates := list(filter(self._is_all_words, range(data))):
             header = max(candidates, key=self._likeness_to_a_header)
             below = indexes[header + 1 : header + 1 + UNIT_ROWS]
-            return header, header + 1 + len(list(takewhile(self._holds_units, below)))
+            return header, header + 1 + len(list(takewhile(self._describes_columns, below)))
         if data + 1 < len(indexes) and self._is_header_with_numbers(data):
-            return data, data + 1
+            return data, data + 1 + self._is_an_even_axis(data + 1)
         return None, next((index for index in indexes if any(self._number_at[index]) or self._has_failed(index)), 0)
 
     def _is_full(self, index: int) -> bool:
@@ -137,6 +137,7 @@ class _Head:
 
     def _is_header_with_numbers(self, index: int) -> bool:
         has_a_sign = self._known_names(index) or self._counts_columns(index) or self._names_an_axis(index)
+        has_a_sign = has_a_sign or self._is_an_even_axis(index)
         return self._is_full_of_numbers(index) and bool(has_a_sign)
 
     def _known_names(self, index: int) -> int:
@@ -160,6 +161,19 @@ class _Head:
         is_as_wide = 2 * len(self._rows[index]) > self._width
         is_words = not (any(self._number_at[index]) or self._has_failed(index))
         return is_as_wide and is_words and bool(self._measured(index))
+
+    def _describes_columns(self, index: int) -> bool:
+        return self._holds_units(index) or self._is_an_even_axis(index)
+
+    def _is_an_even_axis(self, index: int) -> bool:
+        """Wavelengths or wavenumbers run in nearly even steps, as no row of data below them does."""
+        if index + 2 >= len(self._rows) or any(self._recurs(index, column) for column in self._words(index)):
+            return False
+        own, *below = (np.diff(self._numbers(row)[-JUDGED_COLUMNS // 2 :]) for row in range(index, index + 3))
+        return len(own) >= 8 and _are_even(own) and not any(map(_are_even, below)) and bool(self._words(index))
+
+    def _words(self, index: int) -> list[int]:
+        return [column for column, cell in enumerate(self._rows[index]) if not is_number(cell)]
 
     def _recurs(self, index: int, column: int) -> bool:
         return any(column < len(row) and row[column] == self._rows[index][column] for row in self._rows[index + 1 :])
@@ -185,6 +199,11 @@ class _Head:
             return False
         axis = self._numbers(index)
         return len(axis) >= 8 and _is_monotonic(axis) and not _is_monotonic(self._numbers(index + 1))
+
+
+def _are_even(steps: Array) -> bool:
+    with np.errstate(invalid="ignore"):
+        return bool(len(steps) and steps[0] and (np.abs(np.diff(steps)) < 0.05 * np.abs(steps[1:])).all())
 
 
 def _is_monotonic(values: Array) -> bool:

@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from convserve.errors import InputError, LayoutError, shorten
+from convserve.errors import InputError, LayoutError, shorten, some
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.cells import UNDECODABLE, is_missing, is_number, numbers, text
-from convserve.reading.tables.layout import Layout, assign_roles, guess_label, holds_text, listing
+from convserve.reading.tables.layout import Layout, assign_roles, guess_label, holds_text, listing, split_into_channels
 from convserve.reading.tables.table import Table, not_utf8
 from convserve.store.contract import Column, Columns, RowMeaning
 
@@ -21,9 +21,14 @@ def infer_layout(table: Table, options: ReadOptions, needs_label: bool, source: 
             layout.set_label(guess_label(table, layout, options, source))
     except InputError as error:
         raise LayoutError(str(error)) from None
-    if not options.flags.channels:
+    if not (options.flags.channels or options.trusts_columns):
         _check_features(table, layout)
+    elif options.trusts_columns:
+        layout.features = [column for column in layout.features if not holds_text(table, column)]
     layout.rows = options.flags.rows or _rows(table, layout, options, needs_label)
+    if layout.rows == "samples" and not (options.flags.channels or options.trusts_columns):
+        _check_one_axis(table, layout)
+        split_into_channels(table, layout)
     plain = not (table.names or layout.ids or options.flags.channels) and layout.time is layout.group is None
     is_plain = plain and layout.label in (None, 0, table.width - 1)
     layout.open_ended = is_plain and layout.rows == "samples" and not layout.label
@@ -56,9 +61,22 @@ def _check_features(table: Table, layout: Layout) -> None:
         raise LayoutError(f"{_sentence(table.column(column))} counts upwards, like an id or a time. {remedy}")
 
 
+def _check_one_axis(table: Table, layout: Layout) -> None:
+    """A few named columns beside many wavelengths or numbered steps describe the sample, and are no points of it."""
+    names = {column: table.names[column] for column in layout.features} if table.names else {}
+    others = [name for name in names.values() if not (is_number(name) or re.search(r"\d", name))]
+    if others and len(names) - len(others) >= max(8, 3 * len(others)):
+        raise LayoutError(
+            f"{some(others)} {'is' if len(others) == 1 else 'are'} named unlike the numbered columns, and would "
+            "become points of the signal. Set them aside with --id, or list the columns with --channels."
+        )
+
+
 def _rows(table: Table, layout: Layout, options: ReadOptions, labelled_by_column: bool) -> RowMeaning:
     height, width = len(table.head.cells), len(layout.features)
     if options.windowed:
+        return "steps"
+    if table.files or table.rate:
         return "steps"
     if height == 1:
         return "samples"
@@ -83,7 +101,10 @@ def _rows(table: Table, layout: Layout, options: ReadOptions, labelled_by_column
 def _numbered_like_steps(table: Table, layout: Layout) -> bool:
     if len(layout.features) < 8 or not table.names:
         return len(layout.features) >= 8 and layout.time is None and not layout.ids and layout.label == 0
-    return all(re.fullmatch(r"(?i)(t|v|x|f|step|value)?[ _]?\d+", table.names[c]) for c in layout.features)
+    are_wavelengths = all(is_number(table.names[c]) for c in layout.features)
+    return are_wavelengths or all(
+        re.fullmatch(r"(?i)(t|v|[xyz]|f|step|value)?[ _]?\d+", table.names[c]) for c in layout.features
+    )
 
 
 def _named_like_channels(table: Table, layout: Layout) -> bool:
@@ -111,6 +132,7 @@ def _stored(table: Table, layout: Layout) -> Columns:
         ids=tuple(map(name, layout.ids)),
         time=None if layout.time is None else name(layout.time),
         width=None if table.names else table.width,
+        files=table.files,
     )
 
 

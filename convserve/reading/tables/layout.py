@@ -20,12 +20,13 @@ from convserve.reading.tables.table import Table
 from convserve.store.contract import Column, Columns, ImageContract, RowMeaning
 
 GROUPED = "group:"  # This marks a group that comes from the --group column.
+SUBJECT = re.compile(r"(subject|user|person|participant|patient|speaker|device)(_?(id|name|no|number))?")
 JUDGED_COLUMNS = 200
-NUMBERED = re.compile(r"(?!lag)([^\W\d]*)[ _]?(\d{1,7})", re.I)
+NUMBERED = re.compile(r"(?!lag)((?:.*[^\W\d])?)[ _.]?(\d{1,7})", re.I)
 LABEL = re.compile(r"labels?|class(es)?|target|category|activity|gesture|(class|label|activity)_?(name|label)")
 COUNTER = re.compile(r"|index|idx|unnamed_\d+|row|step|frame|index_level_\d+")
 ID = re.compile(
-    r"id|uuid|\w+_id|id_\w+|(subject|user|class|activity)id|subject|user|person|participant|patient|session|trial|recording|series|device"
+    r"id|uuid|\w+_id|id_\w+|(subject|user|class|activity)id|subject|user|person|participant|patient|speaker|session|trial|recording|series|device"
     r"|sample|file(_?name)?|path|name"
 )
 REMARK = re.compile(r"(note|remark|comment|description)s?")
@@ -45,6 +46,7 @@ class Layout:
     date: int | None = None  # It goes with a time column that holds only clock times.
     group: int | None = None
     kept: list[int] = field(default_factory=list)
+    channels: int = 1  # Where a row is a sample, its features are this many channels, one after the other.
     ids_are_flagged: bool = False
     open_ended: bool = False
     """Rows may differ in length: the features run to the end of each."""
@@ -158,6 +160,8 @@ def assign_roles(table: Table, options: ReadOptions, needs_label: bool) -> Layou
     free = {index: name for index, name in untaken if not (has_role(name) and _is_measurement(table, index, name))}
     _assign_by_name(layout, free, needs_label)
     _assign_clock_by_content(table, layout, options)
+    if options.labelled and not options.group and table.names:
+        layout.group = next((column for column in layout.ids if SUBJECT.fullmatch(words(table.names[column]))), None)
     if not layout.features:
         aside = layout.roles() | {index for index, name in free.items() if has_role(name)}
         layout.features = [index for index in range(table.width) if index not in aside]
@@ -292,7 +296,28 @@ def bind_layout(table: Table, options: ReadOptions, needs_label: bool, source: s
         _check_first_feature(table, layout)
     layout.rows = options.flags.rows or (stored.rows if stored and by_name else _rows(table, layout, options))
     layout.open_ended = not (table.names or by_name or layout.label or any(layout.kept)) and layout.rows == "samples"
+    if layout.rows == "samples" and shape[0] != 1 and len(shape) != 3 and not options.flags.channels:
+        split_into_channels(table, layout)
     return layout
+
+
+def split_into_channels(table: Table, layout: Layout) -> None:
+    """Columns such as x_0, y_0, x_1, y_1 are channels of several steps each."""
+    channels: dict[str, dict[int, int]] = {}
+    for column in layout.features:
+        if not (match := NUMBERED.fullmatch(table.names[column]) if table.names else None):
+            return
+        channels.setdefault(key(match[1]), {})[int(match[2])] = column
+    steps = sorted(next(iter(channels.values())))
+    have_the_same_steps = all(sorted(columns) == steps for columns in channels.values())
+    if (
+        len(channels) > 1
+        and len(steps) >= 4
+        and have_the_same_steps
+        and len(channels) * len(steps) == len(layout.features)
+    ):
+        layout.features = [columns[step] for columns in channels.values() for step in steps]
+        layout.channels = len(channels)
 
 
 def _in_numbered_order(table: Table, features: list[int]) -> list[int]:
@@ -353,6 +378,8 @@ def _by_position(table: Table, stored: Columns, options: ReadOptions, needs_labe
 
 def _rows(table: Table, layout: Layout, options: ReadOptions) -> RowMeaning:
     contract, width = options.contract, len(layout.features)
+    if table.rate or table.files:
+        return "steps"
     if contract is None:
         return options.columns.rows if options.columns else "samples"
     if isinstance(contract, ImageContract):

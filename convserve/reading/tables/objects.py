@@ -57,6 +57,26 @@ def table_of_object(columns: dict[str, Any]) -> Table:
     return table
 
 
+def table_of_edge_impulse(payload: dict[str, Any]) -> Table:
+    """Edge Impulse's data acquisition format names its sensors, and gives the time between rows."""
+    sensors, values, interval = payload["sensors"], payload["values"], payload["interval_ms"]
+    has_names = isinstance(sensors, list) and all(isinstance(sensor, dict) and "name" in sensor for sensor in sensors)
+    if not (
+        has_names
+        and sensors
+        and isinstance(values, list)
+        and isinstance(interval, int | float)
+        and 1e-6 < interval < 1e12
+    ):
+        raise InputError('Edge Impulse\'s JSON needs a list of named "sensors", a list of "values" and "interval_ms".')
+    names = [str(sensor["name"]) for sensor in sensors]
+    table = _in_order(
+        names, _cells(enumerate(row if isinstance(row, list) else [row] for row in values), names, "item")
+    )
+    table.rate = 1000 / interval
+    return table
+
+
 def _in_order(names: list[str], rows: Iterable[Row]) -> Table:
     table = Table.of_rows(names, rows)
     table.row_word = "item"

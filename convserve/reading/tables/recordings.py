@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from tempfile import SpooledTemporaryFile
 from typing import IO, NamedTuple
 
@@ -18,6 +18,7 @@ from convserve.errors import InputError, LayoutError
 from convserve.items import Array, Item, Signal
 from convserve.limits import MIB
 from convserve.reading.options import ReadOptions
+from convserve.reading.pieces import PIECE_STEPS, joined, pieces
 from convserve.reading.tables import clock
 from convserve.reading.tables.cells import is_number, numbers, spelling, text
 from convserve.reading.tables.layout import COUNTER, GROUPED, Layout, key
@@ -25,7 +26,6 @@ from convserve.reading.tables.table import Block, EmptyRowError, Places, Table
 from convserve.store.contract import SignalContract
 
 SEGMENT_BLOCKS = 4
-PIECE_STEPS = 50_000  # This is enough to tell the usual step in time from a gap.
 
 
 class Steps(NamedTuple):
@@ -49,11 +49,13 @@ class Recording:
 
 
 def read_recordings(table: Table, layout: Layout, item: Item, options: ReadOptions) -> Iterator[Item]:
-    log = _Log(table, layout)
+    log = _Log(table, layout, options)
     if layout.rows == "channels":
         steps = _joined(list(log.segments()))
         place = (*item.place, 0) if "channels" in table.always_listed else item.place
-        yield replace(item, value=Signal(steps.values, None, partial(log.places.in_rows, steps.lines)), place=place)
+        yield replace(
+            item, value=Signal(steps.values, None, partial(log.places.in_rows, steps.lines), rate=log.rate), place=place
+        )
         return
     # A server may have no disk to write to, and a request is small enough without one.
     with SpooledTemporaryFile(sys.maxsize if options.is_request else 8 * MIB) as spool:
@@ -68,12 +70,18 @@ def read_recordings(table: Table, layout: Layout, item: Item, options: ReadOptio
 def _recording_items(
     log: "_Log", recording: Recording, parts: Iterator[Steps], item: Item, options: ReadOptions
 ) -> Iterator[Item]:
-    contract = options.contract
+    head = [next(parts)]
+    while sum(len(part.lines) for part in head) < PIECE_STEPS and (part := next(parts, None)):
+        head.append(part)
+    contract, step, parts = options.contract, log.time_step(_joined(head)), chain(head, parts)
+    pace = contract.pace(log.rate, step) if isinstance(contract, SignalContract) else 1
     if isinstance(contract, SignalContract) and contract.windows and not options.labelled:
-        for first_step, steps in _pieces(parts, contract.shape[1], contract.windows.stride):
-            yield log.item(item, steps, first_step)
-    elif isinstance(contract, SignalContract) and recording.length >= contract.lengths.stop:
-        start = log.item(item, next(parts))
+        for first_step, arrays in pieces(parts, contract, pace):
+            yield log.item(item, Steps(*arrays), step, first_step)
+    elif isinstance(contract, SignalContract) and recording.length / pace >= contract.lengths.stop * (
+        1 if pace == 1 else 2
+    ):
+        start = log.item(item, head[0], step)
         error = InputError(
             f"The recording from {start.value.locate(-1, 0)} has the shape "
             f"{[len(start.value.values), recording.length]}, but the model takes {contract.describe()}. Look for a "
@@ -81,12 +89,12 @@ def _recording_items(
         )
         yield replace(start, value=None, error=error)
     elif options.labelled:
-        yield from _stretches(log, _joined(list(parts)), item, options.windowed)
+        yield from _stretches(log, _joined(list(parts)), item, step, options.windowed)
     else:
-        yield log.item(item, _joined(list(parts)))
+        yield log.item(item, _joined(list(parts)), step)
 
 
-def _stretches(log: "_Log", steps: Steps, item: Item, is_windowed: bool) -> Iterator[Item]:
+def _stretches(log: "_Log", steps: Steps, item: Item, step: float | None, is_windowed: bool) -> Iterator[Item]:
     """Cut a recording wherever its label changes."""
     labels = log.labels(steps)
     cuts = [] if labels is None else (np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist()
@@ -100,31 +108,17 @@ def _stretches(log: "_Log", steps: Steps, item: Item, is_windowed: bool) -> Iter
     if is_windowed and times is not None and np.mean(np.diff(times, prepend=-np.inf) < 0) > 0.25:
         raise InputError("Time often goes back. Sort the rows oldest first, or name an id with --id.")
     for start, end in pairwise([0, *cuts, len(steps.lines)]):
-        stretch = log.item(item, steps.take(slice(start, end)))
+        stretch = log.item(item, steps.take(slice(start, end)), step)
         if is_windowed:
             stretch.id = f"{item.id}:{steps.lines[start]}"
         yield stretch
 
 
-def _pieces(parts: Iterator[Steps], length: int, stride: int) -> Iterator[tuple[int, Steps]]:
-    """Cut a long recording into pieces that hold each window once, with the step that each starts at."""
-    advance = (PIECE_STEPS // stride + 1) * stride
-    held: list[Steps] = []
-    first = size = 0
-    for part in parts:
-        held.append(part)
-        size += len(part.lines)
-        while size >= 2 * (advance + length):
-            steps = _joined(held)
-            yield first, steps.take(slice(advance + max(0, length - stride)))
-            held, first, size = [steps.take(slice(advance, None))], first + advance, size - advance
-    yield first, _joined(held)
-
-
 class _Log:
     """What is decided once for a whole table: how its clock is read, and which ids tell its recordings apart."""
 
-    def __init__(self, table: Table, layout: Layout) -> None:
+    def __init__(self, table: Table, layout: Layout, options: ReadOptions) -> None:
+        self.rate = table.rate or (options.flags.rate if layout.time is None else None)
         self._table, self._layout, self.places = table, layout, Places(table, layout.features)
         self._cell_columns = layout.kept + ([] if layout.time is None else [layout.time])
         self._word_columns = [column for column in (layout.label, layout.group, *layout.ids) if column is not None]
@@ -176,6 +170,11 @@ class _Log:
         times = steps.times[:, np.lexsort([self._time_travelled, self._unreadable_times])[0]]
         return clock.past_midnight(times) if self._lacks_days else times
 
+    def time_step(self, steps: Steps) -> float | None:
+        times = self.times(steps)
+        step, is_exact = (None, False) if times is None else clock.time_step(times)
+        return step if is_exact else None
+
     def oldest_first(self, recording: Recording, spool: IO[bytes]) -> Iterator[Steps]:
         """Dashboards and databases export the newest row first."""
         first = _loaded(recording.parts[0], spool)
@@ -190,7 +189,7 @@ class _Log:
     def labels(self, steps: Steps) -> Array | None:
         return None if self._layout.label is None else steps.words[:, 0]
 
-    def item(self, recording: Item, steps: Steps, first_step: int = 0) -> Item:
+    def item(self, recording: Item, steps: Steps, step: float | None, first_step: int = 0) -> Item:
         layout, labels, kept = self._layout, self.labels(steps), steps.cells[:, : len(self._layout.kept)]
         signal = Signal(
             steps.values.T,
@@ -200,6 +199,8 @@ class _Log:
             first_step=first_step,
             time_cells=None if layout.time is None else steps.cells[:, -1],
             kept_cells=tuple(kept.T),
+            rate=self.rate,
+            time_step=step,
         )
         group = recording.group or recording.id
         if layout.group is not None:
@@ -301,4 +302,4 @@ def _loaded(part: Steps | int, spool: IO[bytes]) -> Steps:
 
 
 def _joined(parts: list[Steps]) -> Steps:
-    return parts[0] if len(parts) == 1 else Steps(*map(np.concatenate, zip(*parts, strict=True)))
+    return Steps(*joined(parts))

@@ -1,7 +1,7 @@
 """The rows of a table as items."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -52,7 +52,8 @@ def _sample_rows(table: Table, layout: Layout, item: Item, options: ReadOptions)
     for block in chain(head, blocks):
         features = layout.features + (list(range(table.width, block.width)) if layout.open_ended else [])
         values = block.numbers(features, table.decimal_comma)
-        is_alike = shape[0] == 1 and math.prod(shape) == len(features) and layout.label is layout.group is None
+        has_the_shape = shape[0] == 1 and math.prod(shape) == len(features) and not options.flags.rate
+        is_alike = has_the_shape and layout.label is layout.group is None
         if is_alike and not (is_alone or block.faults) and np.isfinite(values).all():
             yield replace(item, value=Batch(values, _names(layout, block), first, _kept(layout, block)))
         else:
@@ -61,12 +62,17 @@ def _sample_rows(table: Table, layout: Layout, item: Item, options: ReadOptions)
             for index, row in enumerate(_row_items(layout, block, item, first)):
                 length = _unpadded_length(values, block, index, features) if layout.open_ended else len(features)
                 locate = partial(places.in_rows, block.lines[index : index + 1])
-                row.value = (
-                    None if row.error else Signal(values[index, None, :length], None, locate, True, layout.columns)
-                )
+                locate = locate if layout.channels == 1 else partial(_in_channels, locate, length // layout.channels)
+                if not row.error:
+                    channels = values[index, :length].reshape(layout.channels, -1)
+                    row.value = Signal(channels, None, locate, True, layout.columns, rate=options.flags.rate)
                 row.place = item.place if is_alone else row.place
                 yield row
         first += len(block.lines)
+
+
+def _in_channels(locate: Callable[[int, int], str], steps: int, channel: int, step: int) -> str:
+    return locate(min(channel, 0), channel * steps + step)
 
 
 def _unpadded_length(values: Array, block: Block, row: int, features: list[int]) -> int:
@@ -114,7 +120,11 @@ def _packed_rows(table: Table, files: list[int], lists: list[int], item: Item, o
     elif layout.label is None:
         layout.features = [column for column in range(table.width) if column not in [*lists, *files, *layout.ids]]
         layout.label = guess_label(table, layout, options, item.id)
-    flags = TableFlags() if is_one_cell else replace(options.flags, label=None, id=None, rows="steps")
+    flags = (
+        TableFlags(rate=options.flags.rate)
+        if is_one_cell
+        else replace(options.flags, label=None, id=None, rows="steps")
+    )
     options, first = replace(options, flags=flags, keep=None, group=None), 0
     for block in table.blocks():
         for row, cells in zip(_row_items(layout, block, item, first), block.cells, strict=True):

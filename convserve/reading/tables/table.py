@@ -89,6 +89,8 @@ class Table:
     ordered: bool = True  # the keys of a JSON object have no order to bind by
     row_word: str = "line"
     is_text: bool = False  # Bytes that were no UTF-8 stand in its cells as replacement characters.
+    rate: float | None = None  # Some formats state it, in hertz.
+    files: tuple[str, ...] = ()  # It was joined from these sensors' files.
     always_listed: set[str] = field(default_factory=set)
     """With one of these meanings of a row, even one sample is answered with a list."""
 

@@ -36,7 +36,8 @@ SCHEMAS = {
     "Instances": _object(instances=_list({})),
     "Inputs": _object(inputs=_list(TENSOR)),
     "Ranking": {"type": "object", "additionalProperties": {"type": "number"}},
-    "Answer": {"anyOf": [_named("Ranking"), _named("KServeError"), _list(_named("Answer"))]},
+    "Details": _object(label=STRING, probabilities=_named("Ranking")),
+    "Answer": {"anyOf": [_named("Ranking"), _named("Details"), _named("KServeError"), _list(_named("Answer"))]},
     "Explanation": _object(label=STRING, probabilities=_named("Ranking"), input=_list({}), importance=_list({})),
     "Explained": {"anyOf": [_named("Explanation"), _named("KServeError"), _list(_named("Explained"))]},
     "Predictions": _object(predictions=_list(_named("Answer"))),
@@ -46,6 +47,10 @@ SCHEMAS = {
     "KServeError": _object(error=STRING),
 }
 OPTIONS = {"top_k": {"description": "How many labels to rank.", "schema": INTEGER | {"minimum": 1, "default": 5}}}
+OPTIONS["details"] = {
+    "description": "Answer with objects that have label, probabilities and, for a window, start, end and their times.",
+    "schema": {"type": "boolean", "default": False},
+}
 ERRORS = {
     "400": "The input does not fit the model.",
     "401": "The API key is missing or wrong.",

@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from convserve.answers import as_reply
+from convserve.answers import as_detailed_reply, as_reply
 from convserve.errors import InputError, shorten
 from convserve.items import Item
 from convserve.predictor import Predictor
@@ -19,13 +19,15 @@ from convserve.server.protocols import Service
 
 class Prediction(Query):
     envelope = ""  # If there is one, the answers are a list under this key.
+    has_details = False
 
     def __init__(self, request: Request, model: BundleModel) -> None:
         self.request, self.model = request, model
         self.size, self.arrived, self.started = len(request.body), request.arrived, request.arrived
         self.is_large = self.size > SMALL_BODY or self.explains
-        if request.call.options:
-            self.top_k = _top_k(request.call.options["top_k"][-1])
+        if options := request.call.options:
+            self.top_k = _top_k(options["top_k"][-1]) if "top_k" in options else self.top_k
+            self.has_details = "details" in options and _is_true(options["details"][-1])
 
     @classmethod
     def submit(cls, service: Service, request: Request) -> Coroutine[Any, Any, None] | None:
@@ -48,7 +50,7 @@ class Prediction(Query):
         return predictor.read(self.request.body)
 
     def write(self, items: list[Item], entries: list[Any]) -> Reply | Exception:
-        answer = as_reply(items, iter(entries))
+        answer = (as_detailed_reply if self.has_details else as_reply)(items, iter(entries))
         if self.envelope:
             answer = {self.envelope: answer if isinstance(answer, list) else [answer]}
         return Reply(200, orjson.dumps(answer, option=JSON_OPTIONS), self.model.headers)
@@ -67,6 +69,12 @@ def _top_k(text: str) -> int:
     return int(text)
 
 
+def _is_true(text: str) -> bool:
+    if text.lower() not in ("true", "false", "1", "0"):
+        raise InputError(f"details must be true or false, not {shorten(text)}.")
+    return text.lower() in ("true", "1")
+
+
 def ping(service: Service, request: Request) -> Reply:
     return json_reply({"status": "Healthy"})
 
@@ -74,7 +82,13 @@ def ping(service: Service, request: Request) -> Reply:
 MODEL = "{name}[/{version}]"
 ROUTES = [
     Route(
-        "POST PUT", f"/predictions/{MODEL}", Prediction.submit, "Predict, as in TorchServe", "Data", "Answer", "top_k"
+        "POST PUT",
+        f"/predictions/{MODEL}",
+        Prediction.submit,
+        "Predict, as in TorchServe",
+        "Data",
+        "Answer",
+        "top_k details",
     ),
     Route("POST PUT", f"/explanations/{MODEL}", Explanation.submit, "Show what drove the answer", "Data", "Explained"),
     Route("GET POST PUT", "/ping", ping, "Liveness, as in TorchServe", is_open=True),
