@@ -86,7 +86,8 @@ class Pretrained:
         return backbone, network
 
     def _loaded(self, arguments: dict[str, Any]) -> nn.Module:
-        return timm.create_model(f"local-dir:{self.folder}", pretrained=True, **arguments | {"num_classes": 0})
+        headless: dict[str, Any] = arguments | {"num_classes": 0}
+        return timm.create_model(f"local-dir:{self.folder}", pretrained=True, **headless)
 
 
 def _repository(name: str) -> str:
