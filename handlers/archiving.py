@@ -22,12 +22,16 @@ HANDLERS = {"image": "convserve.handlers.image", "signal": "convserve.handlers.v
 CUSTOM_HANDLER = "custom_handler.py"
 
 
-def requirements(format: Format) -> list[str]:
+def requirements(bundle: Bundle, format: Format) -> list[str]:
     """What the handler imports, beside the torch and PyYAML that every TorchServe worker needs."""
     needed = {"numpy", "orjson", "pi-heif", "pillow", "pydantic", "pysimdjson", "python-dateutil"}
     if format != "torchscript":
         needed.add("onnxruntime")
-    return [line for line in metadata.requires("convserve") or () if re.split(r"[^\w-]", line)[0] in needed]
+    contract = bundle.manifest.input
+    if contract.kind == "signal" and (contract.rate or (contract.time_step and contract.preprocessing >= 2)):
+        needed |= {"scipy", "soundfile", "soxr"}
+    lines = [line.partition(";")[0] for line in metadata.requires("convserve") or ()]
+    return [line for line in lines if re.split(r"[^\w-]", line)[0] in needed]
 
 
 def write_archive(
@@ -53,7 +57,7 @@ def write_archive(
             ast.parse(members[CUSTOM_HANDLER])
         except (SyntaxError, ValueError) as error:
             raise InputError(f"{handler} is not Python: {error}") from None
-    members["requirements.txt"] = "".join(f"{line}\n" for line in requirements(format)).encode()
+    members["requirements.txt"] = "".join(f"{line}\n" for line in requirements(bundle, format)).encode()
     members["model-config.yaml"] = _model_config(format, device, workers).encode()
     members["MAR-INF/MANIFEST.json"] = json.dumps(
         {

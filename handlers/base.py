@@ -84,7 +84,7 @@ class Handler:
                 headers = context.get_all_request_header(index)
                 if self._key:
                     check_bearer(http_headers(headers).get("authorization", "").encode(), self._key)
-                payload = payload_of(fields, headers)
+                payload = payload_of(fields, headers, self.predictor.limits)
                 if headers.get("explain") == "True":
                     replies[index] = self._reply(self.explain(self.preprocess(payload)), index, context)
                 elif has_own_preprocess:

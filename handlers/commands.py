@@ -42,6 +42,6 @@ def archive(
     path.parent.mkdir(parents=True, exist_ok=True)
     write_archive(bundle, path, format=format, device=device, workers=workers, handler=handler)
     print(f"Wrote {bundle} to {path}. TorchServe's environment needs torch, pyyaml and:")
-    print("  pip install", *(f"'{line}'" for line in requirements(format)))
+    print("  pip install", *(f"'{line}'" for line in requirements(bundle, format)))
     print("With the file in its model store, a TorchServe that runs with --enable-model-api takes it by:")
     print(f"  curl -X POST -H \"Authorization: Bearer $MANAGEMENT_KEY\" '127.0.0.1:8081/models?url={quote(path.name)}'")

@@ -4,7 +4,8 @@ import json
 from typing import Any
 
 from convserve.errors import InputError
-from convserve.reading.forms import FIELDS, Part, payloads
+from convserve.limits import Limits
+from convserve.reading.forms import FIELDS, Part, inflate, payloads
 
 PART_OVERHEAD = 300  # bytes of headers that one part of a form may take, its file name included
 
@@ -14,7 +15,7 @@ def http_headers(headers: dict[str, Any]) -> dict[str, str]:
     return {name.lower(): value for name, value in headers.items() if isinstance(value, str)}
 
 
-def payload_of(fields: dict[str, Any], headers: dict[str, Any]) -> bytes | list[bytes]:
+def payload_of(fields: dict[str, Any], headers: dict[str, Any], limits: Limits) -> bytes | list[bytes]:
     http = http_headers(headers)
     content_type = http.get("content-type", "").lower()
     if content_type.startswith("multipart/"):
@@ -23,6 +24,8 @@ def payload_of(fields: dict[str, Any], headers: dict[str, Any]) -> bytes | list[
             _check_nothing_was_dropped(parts, content_type, http.get("content-length", ""))
         files = payloads(parts)
         return files[0] if len(files) == 1 else files
+    if "body" in fields and "gzip" in http.get("content-encoding", "").lower():
+        return inflate(_as_bytes(fields["body"]), limits.max_body_bytes + 1)  # The reader refuses that last byte.
     for name in FIELDS:
         if name in fields:
             return _as_bytes(fields[name])

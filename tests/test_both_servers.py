@@ -1,6 +1,8 @@
 """What the built-in server and the real TorchServe must do alike."""
 
 import base64
+import gzip
+import io
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import requests
+import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -117,3 +120,12 @@ def test_unknown_models(either_server):
     for path, kind in [("nope", "ModelNotFoundException"), ("digits/9", "ModelVersionNotFoundException")]:
         reply = requests.post(f"{either_server.url}/predictions/{path}", b"x")
         assert (reply.status_code, reply.json()["type"]) == (404, kind)
+
+
+def test_a_gzipped_body_and_a_sound(either_server, log_text):
+    url, text = f"{either_server.url}/predictions/shakes", log_text(300)
+    steps = np.loadtxt(io.StringIO(text), delimiter=",", skiprows=1, usecols=(1, 2, 3))
+    soundfile.write(sound := io.BytesIO(), steps, 50, "FLOAT", format="WAV")
+    expected = requests.post(url, text.encode()).json()
+    assert requests.post(url, gzip.compress(text.encode()), headers={"Content-Encoding": "gzip"}).json() == expected
+    assert requests.post(url, sound.getvalue()).json() == expected and len(expected) == 19

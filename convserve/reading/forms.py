@@ -1,7 +1,10 @@
-"""Multipart and URL-encoded forms, and files sent as base64."""
+"""How a request wraps its files: in multipart and URL-encoded forms, in base64 and in gzip."""
 
 import binascii
+import gzip
+import io
 import re
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -75,6 +78,13 @@ def from_base64(text: bytes) -> bytes | None:
     letters = match[1].translate(TO_STANDARD, b"\r\n")
     has_a_spare_letter = len(letters) % 4 == 1
     return binascii.a2b_base64((letters[:-1] if has_a_spare_letter else letters) + b"==")
+
+
+def inflate(body: bytes, most_bytes: int) -> bytes:
+    try:
+        return gzip.GzipFile(fileobj=io.BytesIO(body)).read(most_bytes)
+    except (OSError, EOFError, zlib.error):
+        raise InputError("The body is said to be gzip, but is damaged, cut short or not compressed.") from None
 
 
 def _unquote(value: bytes) -> bytes:

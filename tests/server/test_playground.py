@@ -4,7 +4,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
+import numpy as np
 import requests
+import soundfile
+from convserve.training import train
 from playwright.sync_api import expect
 from support import SEVEN, WALKING, best, running
 
@@ -133,3 +136,26 @@ def test_labels_stay_text_and_versions_can_be_picked(browser, own_store):
         expect(page.locator("#best")).to_have_text(marked[7])
         expect(page.locator("#curl")).to_contain_text("/predictions/digits/2")
         assert page.locator("#injected").count() == 0
+
+
+def test_a_sound_can_be_played_and_shows_its_spectrogram(browser, tmp_path):
+    for label, hertz in [("low", 500), ("high", 3000)]:
+        (tmp_path / "clips" / label).mkdir(parents=True)
+        for take in range(6):
+            tone = 0.3 * np.sin(2 * np.pi * hertz * np.arange(2000) / 8000) + np.random.default_rng(take).normal(
+                0, 0.01, 2000
+            )
+            soundfile.write(tmp_path / "clips" / label / f"{take}.wav", tone, 8000)
+    train(tmp_path / "clips", "tones", arch="linear", epochs=20, store=tmp_path / "store", runs=tmp_path, quiet=True)
+    brightest_row = """canvas => {
+        const column = canvas.getContext("2d").getImageData(400, 0, 1, 328).data.filter((_, at) => at % 4 === 1);
+        return column.indexOf(Math.max(...column)) / 328;
+    }"""
+    with running("serve", "--store", tmp_path / "store", "--workers", 1) as server, opened(browser, server) as page:
+        expect(page.locator("#takes")).to_contain_text("8000 Hz")
+        page.locator("#file").set_input_files(tmp_path / "clips/high/0.wav")
+        expect(page.locator("#best")).to_have_text("high")
+        assert abs(page.locator("#spectrogram").evaluate(brightest_row) - (1 - 3000 / 4000)) < 0.02
+        assert page.locator("#player").evaluate("player => player.play().then(() => player.duration)") == 0.25
+        page.locator("#clear").click()
+        expect(page.locator("#sound")).to_be_hidden()

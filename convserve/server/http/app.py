@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from urllib.parse import parse_qs, unquote
 
 from convserve.errors import ConvserveError, InputError, LimitError, MethodNotAllowedError, RouteNotFoundError, shorten
+from convserve.reading.forms import inflate
 from convserve.server.http.access import PREFLIGHT, Access
-from convserve.server.http.compression import inflate
 from convserve.server.http.replies import Reply, error_reply
 from convserve.server.http.routes import Route
 from convserve.server.settings import Settings

@@ -1,9 +1,5 @@
 """Bodies that arrive compressed with gzip."""
 
-import gzip
-import io
-import zlib
-
 from convserve.errors import ConvserveError, InputError, shorten
 
 
@@ -26,10 +22,3 @@ def is_compressed(headers: dict[bytes, bytes]) -> bool:
             if coding not in ("gzip", "x-gzip", "identity", "chunked") or layers > 1:
                 raise refusal(f"The body is encoded with {shorten(coding)}. Send it as it is, or with gzip once.")
     return bool(layers)
-
-
-def inflate(body: bytes, most_bytes: int) -> bytes:
-    try:
-        return gzip.GzipFile(fileobj=io.BytesIO(body)).read(most_bytes)
-    except (OSError, EOFError, zlib.error):
-        raise InputError("The body is said to be gzip, but is damaged, cut short or not compressed.") from None

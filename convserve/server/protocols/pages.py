@@ -13,7 +13,8 @@ from convserve.store.manifest import EXAMPLES
 
 TYPES = {"html": b"text/html; charset=utf-8", "js": b"text/javascript", "css": b"text/css", "svg": b"image/svg+xml"}
 VARY = b"vary: accept\r\n"
-HEADERS = b"content-security-policy: default-src 'self'; img-src 'self' blob:; frame-ancestors 'none'\r\n" + VARY
+POLICY = b"default-src 'self'; img-src 'self' blob:; media-src blob:; frame-ancestors 'none'"
+HEADERS = b"content-security-policy: %s\r\n%s" % (POLICY, VARY)
 FILES = {
     file.name: Reply(200, file.read_bytes(), HEADERS, TYPES[file.name.rpartition(".")[2]])
     for file in (resources.files("convserve.server") / "static").iterdir()

@@ -3,6 +3,7 @@
 import { apiKey, json } from "./api.js";
 import { curl, python } from "./calls.js";
 import { Pad } from "./pad.js";
+import { Sound } from "./sound.js";
 import { drawImage, drawSignal } from "./tensor.js";
 
 const $ = (id) => document.getElementById(id);
@@ -15,7 +16,7 @@ const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const QUOTED_BYTES = 200_000; // of a dropped table, in the text box
 
 let model = null; // its card, with its name
-let input = null; // { name, body(), isOnDisk }
+let input = null; // { name, body(), isOnDisk, decoded }
 let parts = []; // an explanation or an error for each sample or window
 let modelChoices = 0;
 let inputChoices = 0;
@@ -23,6 +24,7 @@ let isAsking = false;
 let isStale = false;
 
 const pad = new Pad($("pad"), () => setInput({ name: "drawing.png", body: () => pad.png() }));
+const sound = new Sound($("player"), $("spectrogram"));
 const route = (verb) => `/${verb}/${model.name}/${model.version}`;
 const isImage = () => model.input.kind === "image";
 
@@ -55,10 +57,9 @@ function showCard() {
     model.agreement ? `In int8, ${percent(model.agreement)} of labels agree with float32's`
     : accuracy === null ? "Not measured"
     : `${percent(accuracy)} on ${model.measured_on?.toLocaleString("en") ?? "its"} held-out samples`;
-  $("hint").textContent = isImage() ? "Draw here, or drop or paste an image." : "Or drop a CSV, JSON or .npy file.";
+  $("hint").textContent = isImage() ? "Draw here, or drop or paste an image." : "Or drop a sound, or a CSV, JSON, .mat or .npy file.";
   $("panels").className = contract.kind;
   $("pad").hidden = !isImage();
-  $("signal").hidden = isImage();
   $("examples").replaceChildren(...model.examples.map(exampleButton));
   pad.setBackground(contract.background);
   document.querySelector("main").hidden = false;
@@ -80,10 +81,12 @@ async function useFile(file, isOnDisk) {
   if (!file || !model) return;
   const choice = ++inputChoices;
   const preview = await (isImage() ? createImageBitmap(file) : file.slice(0, QUOTED_BYTES).text()).catch(() => null);
+  const isBinary = !isImage() && preview?.includes("\0");
+  const decoded = isBinary ? await Sound.decode(file, model.input.rate) : null;
   if (choice !== inputChoices) return;
   if (isImage()) pad.show(preview);
-  else $("signal").value = !preview || file.size > QUOTED_BYTES || preview.includes("\0") ? "" : preview;
-  setInput({ name: file.name, body: () => file, isOnDisk });
+  else $("signal").value = !preview || file.size > QUOTED_BYTES || isBinary ? "" : preview;
+  setInput({ name: file.name, body: () => file, isOnDisk, decoded });
 }
 
 function clear() {
@@ -95,6 +98,8 @@ function clear() {
 function setInput(next) {
   input = next;
   inputChoices++;
+  sound.show(input?.decoded && input.body(), input?.decoded);
+  $("signal").hidden = isImage() || Boolean(input?.decoded);
   $("file-name").textContent = input?.isOnDisk ? input.name : "";
   const call = [new URL(`.${route("predictions")}`, location).href, input?.name ?? (isImage() ? "image.png" : "signal.csv"), Boolean(apiKey())];
   $("curl").textContent = curl(...call);
