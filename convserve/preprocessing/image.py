@@ -39,7 +39,7 @@ class ImagePreprocessor(Preprocessor):
         if type(file) is not ImageFile:
             return super().cost(item)
         floats = min(file.pixels, MOST_DEEP_PIXELS) * BYTES_PER_DEEP_PIXEL if file.is_deep else 0
-        return super().cost(item) + file.pixels * max(BYTES_PER_PIXEL, file.bytes_per_pixel) + floats
+        return self._sample_bytes + file.pixels * max(BYTES_PER_PIXEL, file.bytes_per_pixel) + floats
 
     def _samples(self, item: Item) -> list[Item]:
         value = item.value

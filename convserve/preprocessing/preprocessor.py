@@ -87,9 +87,11 @@ class Preprocessor(ABC):
         """Return, by index, the samples of those values that need no decision of their own."""
         shape = self.shape
         arrays = {at: value for at, value in enumerate(values) if type(value) is np.ndarray and value.shape == shape}
-        if len({array.dtype for array in arrays.values()}) != 1:
+        try:
+            stack = np.concatenate(list(arrays.values()), casting="no").reshape(-1, *shape)
+        except (TypeError, ValueError):  # Their types differ, or there are none.
             return {}
-        samples = self._stacked(np.array(list(arrays.values())))
+        samples = self._stacked(stack)
         return {} if samples is None else dict(zip(arrays, samples, strict=True))
 
     def _holding(self, item: Item, sample: Sample) -> Item:

@@ -19,11 +19,10 @@ JSON_NUMBERS = {int, float}
 
 def read_array(array: Any, item: Item, options: ReadOptions) -> Iterable[Item]:
     """Read an array in memory, or a `StoredArray`, as a table, a batch or one sample."""
-    contract = options.contract
-    if contract and array.shape in options.plain_shapes and array.dtype.kind == "f":
-        item.value = np.asarray(array).reshape(contract.shape)
+    if type(array) is np.ndarray and array.shape in options.plain_shapes and array.dtype.kind == "f":
+        item.value = array[None] if options.plain_shapes[array.shape] else array
         return [item]
-    flags = options.flags
+    contract, flags = options.contract, options.flags
     needs_label = options.labelled and item.label is None
     names_columns = (flags.label and item.label is None) or flags.time or flags.id or flags.channels or options.keep
     if array.ndim == 2 and array.size and (names_columns or needs_label):

@@ -59,6 +59,7 @@ def _refused(name: str, signature: bytes, remedy: str) -> Format:
 AFTER_COMMENTS = rb"(?:\xef\xbb\xbf)?(?:\s*+[#%][^\n]*+\n)*+\s*+"
 # A CSV may begin with a name in brackets or quotes too, but more follows it on its line.
 JSON_START = (
+    rb"\[\[?-?\d++\.\d++,|"  # Most requests begin so, and need no look ahead.
     rb"(?:\xef\xbb\xbf)?\s*+(?![\[{][^\[\]{}\n\"]{0,40}+[\]}][ \t]*+[^\s])"
     rb"(?:\[\s*+(?:[-+.\d\[\]{\"]|(?:null|NaN|Infinity|true|false)\b)|\{|\"(?:data:|[\w+/-]{20})[^\"]*+(?:\"\s*+)?\Z)"
 )

@@ -25,7 +25,8 @@ JUDGED_ITEMS = 100
 
 
 def read_json(content: bytes, item: Item, options: ReadOptions) -> Iterable[Item]:
-    return read_value(parse_request_json(content, options.limits), item, options)
+    value = parse_request_json(content, options.limits)
+    return read_array(value, item, options) if type(value) is np.ndarray else read_value(value, item, options)
 
 
 def read_json_lines(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[Item]:

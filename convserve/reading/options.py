@@ -52,13 +52,16 @@ class ReadOptions:
     is_request: bool = False  # A stranger's bytes get only the formats whose cost the limits bound.
 
     @cached_property
-    def plain_shapes(self) -> set[tuple[int, ...]]:
-        """An array of floats with one of these shapes is one sample. Most requests are, so this is worked out once."""
+    def plain_shapes(self) -> dict[tuple[int, ...], bool]:
+        """An array of floats with one of these shapes is one sample, and lacks its channel's axis or not.
+
+        Most requests are such an array, so this is worked out once.
+        """
         contract = self.contract
         if contract is None or self.labelled or self.keep or self.flags != TableFlags():
-            return set()
+            return {}
         may_lack_its_channel = contract.shape[0] == 1 and not getattr(contract, "variable_length", None)
-        return {contract.shape, contract.shape[1:]} if may_lack_its_channel else {contract.shape}
+        return {contract.shape: False} | ({contract.shape[1:]: True} if may_lack_its_channel else {})
 
     @classmethod
     def for_model(cls, contract: ImageContract | SignalContract, labels: tuple[str, ...], **more: Any) -> "ReadOptions":

@@ -66,7 +66,6 @@ def publish_network(
     store: Store,
     *,
     promote: bool,
-    version: str | None = None,
     samples: Array | None = None,
 ) -> Publication:
     """Real `samples` make the fairer proof: on noise, a model of smooth data gives logits too large to round alike."""
@@ -88,7 +87,7 @@ def publish_network(
     if faster := faster_graph(files[ONNX], inputs, logits):
         files[CPU_ONNX] = faster
     described = saved.model_dump(include={"input", "labels", "layers", "metrics", "training"}, mode="json")
-    return store.publish(name, manifest_of(files, probe, probed, **described), files, promote=promote, version=version)
+    return store.publish(name, manifest_of(files, probe, probed, **described), files, promote=promote)
 
 
 def proof_size(shape: tuple[int, ...]) -> int:

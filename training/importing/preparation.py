@@ -54,8 +54,7 @@ class Preparation:
             raise InputError("--bgr needs a model with three channels.")
         fields = {
             "shape": shape,
-            # A resize repeats a library's pixels, and those libraries decode whole and ignore colour profiles.
-            "preprocessing": 1 if self.resize else PREPROCESSING,
+            "preprocessing": PREPROCESSING,
             "fit": "crop" if self.resize else self.fit or "stretch",
             "resize": self.resize,
             "interpolation": self.interpolation or "bilinear",
