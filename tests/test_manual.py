@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.io
+import soundfile
 import torch
 from convserve.training.exporting import torchscript
 from support import SEVEN, assert_same, encoded, eventually, free_ports, republish, require, rows_of, running, started
@@ -52,6 +54,13 @@ def home(tmp_path, log_text):
     header, *steps = log_text(300).splitlines()
     lines = [f"s{subject},d{subject},{step}" for subject in range(6) for step in steps]
     (tmp_path / "log.csv").write_text("\n".join([f"subject,device,{header}", *lines]))
+    (tmp_path / "clips").mkdir(), (tmp_path / "bearings").mkdir()
+    for take in range(3):
+        for word, fault, pitch in [("yes", "ball", 0.3), ("no", "race", 1.1)]:
+            wave = np.sin(pitch * np.arange(3000)) / 2 + random.normal(0, 0.05, 3000)
+            soundfile.write(tmp_path / f"clips/{word}_ann_{take}.wav", wave[:800], 8000)
+            scipy.io.savemat(tmp_path / f"bearings/{fault}_{take}.mat", {f"X{take}_DE_time": wave})
+    shutil.copy(tmp_path / "bearings/ball_0.mat", tmp_path / "monday.mat")
     convolutions = [nn.Conv2d(1, 20, 5), nn.Conv2d(20, 50, 5)]
     torch.save(
         nn.Sequential(*convolutions, nn.Linear(800, 500), nn.Linear(500, 10)).state_dict(), tmp_path / "lenet.pt"
