@@ -2,7 +2,8 @@
 
     python -m benchmarks.accuracy DATA [--seeds 0 1 2] [--only mnist ucr/Coffee ...] [--flags='--arch lenet']
 
-DATA holds any of mnist/, fashion-mnist/, cifar10/{train,test}/CLASS/, ucr/SET/ and uea/SET/.
+DATA holds any of mnist/, fashion-mnist/, cifar10/{train,test}/CLASS/, ucr/SET/, uea/SET/ and
+recordings/{spoken-digits,bearings,watch}/{train,test}/. Recordings also get a simple baseline.
 """
 
 import argparse
@@ -14,18 +15,30 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 CONVSERVE = [sys.executable, "-m", "convserve"]
+RECORDINGS: dict[str, dict[str, Any]] = {
+    "recordings/spoken-digits": {"label": r"^(\d)_"},
+    "recordings/bearings": {"label": r"^(.+)_\d", "window": 1024},
+    "recordings/watch": {"label": "1", "id": "0", "window": 100},
+}
 
 
-def measure(data: Path, seed: int, flags: list[str]) -> tuple[dict[str, float], float]:
+def measure(data: Path, seed: int, flags: list[str], label: list[str]) -> tuple[dict[str, float], float]:
     """The time is the whole command's: start-up, reading, training and export."""
     with tempfile.TemporaryDirectory() as home:
         start = time.perf_counter()
         train = [*CONVSERVE, "train", data, "--name", "m", "--seed", str(seed), *flags]
         subprocess.run(train, cwd=home, check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - start
-        return json.loads(subprocess.check_output([*CONVSERVE, "evaluate", "m", data, "--json"], cwd=home)), seconds
+        evaluate = [*CONVSERVE, "evaluate", "m", data, "--json", *label]
+        return json.loads(subprocess.check_output(evaluate, cwd=home)), seconds
+
+
+def baseline(data: Path, options: dict[str, Any]) -> str:
+    command = [sys.executable, "-m", "benchmarks.signal_baseline", str(data), json.dumps(options)]
+    return subprocess.check_output(command, text=True).strip()
 
 
 def spread(values: list[float]) -> str:
@@ -40,22 +53,29 @@ def main() -> None:
     parser.add_argument("--flags", default="", help="passed on to convserve train")
     arguments = parser.parse_args()
     root = arguments.data.absolute()
-    sets = [root / name for name in ("mnist", "fashion-mnist", "cifar10")] + sorted(root.glob("u[ce][ra]/*"))
+    sets = [root / name for name in ("mnist", "fashion-mnist", "cifar10", *RECORDINGS)] + sorted(
+        root.glob("u[ce][ra]/*")
+    )
     archives: dict[str, list[list[float]]] = {}
-    print("| Set | Accuracy, % | By seed | Calibration error, % | Longest run, s |\n|---|---|---|---|---|")
+    print("| Set | Accuracy, % | By seed | Calibration error, % | Longest run, s | Baseline, % |")
+    print("|---|---|---|---|---|---|")
     for data in sets:
         name = data.relative_to(root).as_posix()
         if data.is_dir() and name.startswith(tuple(arguments.only)):
-            runs = [measure(data, seed, shlex.split(arguments.flags)) for seed in arguments.seeds]
+            options = RECORDINGS.get(name, {})
+            flags = [f"--{flag}={value}" for flag, value in options.items()] + shlex.split(arguments.flags)
+            label = [flag for flag in flags if flag.startswith("--label=")]
+            runs = [measure(data, seed, flags, label) for seed in arguments.seeds]
             scores = [100 * result["accuracy"] for result, _ in runs]
             error = 100 * statistics.mean(result["calibration_error"] for result, _ in runs)
             each = " ".join(f"{score:.2f}" for score in scores)
-            print(f"| {name} | {spread(scores)} | {each} | {error:.1f} | {max(s for _, s in runs):.0f} |", flush=True)
-            if "/" in name:
+            longest, simple = max(seconds for _, seconds in runs), baseline(data, options) if options else ""
+            print(f"| {name} | {spread(scores)} | {each} | {error:.1f} | {longest:.0f} | {simple} |", flush=True)
+            if name.startswith(("ucr/", "uea/")):
                 archives.setdefault(data.parent.name, []).append(scores)
     for archive, table in archives.items():
         means = [statistics.mean(seed) for seed in zip(*table, strict=True)]
-        print(f"| mean of {len(table)} in {archive} | {spread(means)} | {' '.join(f'{m:.2f}' for m in means)} | | |")
+        print(f"| mean of {len(table)} in {archive} | {spread(means)} | {' '.join(f'{m:.2f}' for m in means)} | | | |")
 
 
 if __name__ == "__main__":

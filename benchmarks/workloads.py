@@ -59,7 +59,7 @@ def _train(store: Path) -> None:
     train(DIGITS, "lenet", arch="lenet", **where)
     train(DIGITS, "handwriting", handwriting=True, **where)
     train(HOME / "colours.npz", "photos", fit="stretch", **where)
-    train(HOME / "signals.npz", "cnn1d", **where)
+    train(HOME / "signals.npz", "cnn1d", arch="cnn1d", **where)
     train(HOME / "signals.npz", "small", **SMALL, **where)
     convserve.training.quantize("lenet", DIGITS / "train-images-idx3-ubyte.gz", store=store)
 

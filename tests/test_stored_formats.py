@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import SEVEN, WALKING, assert_same
 
@@ -41,3 +42,11 @@ def test_a_stored_import_with_independent_labels_and_its_librarys_resizing():
     store = STORED / "format-1/imported"
     answer = convserve.load("tags", store).predict(STORED / "format-1/preprocessing-2/large.jpg")
     assert answer == pytest.approx(json.loads((store / "answers.json").read_text()), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["spectrogram", "spectrum", "profile", "cnn1d"])
+def test_stored_checkpoints_with_front_ends(name, tmp_path):
+    folder = STORED / "format-1/front-ends"
+    convserve.training.export(folder / name, name, tmp_path)
+    answer = convserve.load(name, tmp_path).predict(1 + np.sin(np.arange(192) ** 1.2).reshape(3, 64))
+    assert answer == pytest.approx(json.loads((folder / "answers.json").read_text())[name], rel=1e-3, abs=0)

@@ -11,8 +11,11 @@ from convserve.store.manifest import Bundle
 from convserve.store.versions import Store
 
 from .data.contracts import DEFAULT_SIDE_CAP, Inferred
+from .data.dataset import Dataset
+from .data.split import Split
 from .hub import UnreachableError
-from .networks.presets import PRESETS
+from .learning.probes import choose_for_signals
+from .networks.presets import PRESETS, SOLVED
 from .options import Options
 
 if TYPE_CHECKING:
@@ -22,7 +25,7 @@ DEFAULT_BACKBONE = "mobilenetv3_large_100.ra_in1k"
 
 
 class Choice:
-    """It is made in two steps, since reading the data needs `options`, and `settle` needs a look at the data."""
+    """It is made in steps: reading needs `options`, `settle` a look at the data, and `settle_front_end` all of it."""
 
     def __init__(self, options: Options, store: Store, name: str, console: Console) -> None:
         self.options, self._console = options, console
@@ -57,6 +60,12 @@ class Choice:
             self.backbone_sides = contract.shape[1:]
         return contract
 
+    def settle_front_end(self, data: Dataset, split: Split) -> None:
+        if data.contract.kind == "signal" and not self.options.arch:
+            verdict = choose_for_signals(data, split, self.options)
+            self._console.print(verdict.describe())
+            self.options = self.options.model_copy(update={"arch": verdict.arch})
+
     def _default_to_follow(self, store: Store, name: str) -> Bundle | None:
         with suppress(ConvserveError):
             bundle = store.open(name)
@@ -72,6 +81,8 @@ class Choice:
         if self.options.arch:
             return
         arch, origin = str(default.manifest.training["arch"]), default.manifest.training.get("backbone")
+        if arch in SOLVED and (self.options.layer_flags or self.options.descent_flags):
+            return  # It could not obey them, so the network is chosen anew.
         self._console.print(f"Keeping the network ({arch}) and the input of {default}. To choose anew, give --arch.")
         if isinstance(origin, dict):
             if "hub" not in origin:

@@ -23,6 +23,7 @@ from convserve.store.manifest import ONNX, WEIGHTS, Bundle
 from convserve.store.versions import Store
 
 from .networks.layers import ACTIVATIONS, Layer, build
+from .networks.spectral import LogPower
 
 COLUMN = 560
 ONNX_ACTIVATIONS = {"Relu", "Clip", "LeakyRelu", "PRelu", "Elu", "Sigmoid", "Tanh", "HardSwish", "Gelu", "Softplus"}
@@ -83,7 +84,8 @@ def _torch_stages(bundle: Bundle, sample: Sample) -> list[Stage]:
         parameters = sum(tensor.numel() for tensor in module.parameters())
         weights = sum(tensor.numel() for tensor in module.parameters() if tensor.ndim > 1)
         projection = project(x, start) if "max pool" in name else None
-        stages.append(Stage(name, x[0].detach().numpy(), parameters, weights * math.prod(x.shape[2:]), projection))
+        work = module.multiply_adds(x.shape) if isinstance(module, LogPower) else weights * math.prod(x.shape[2:])
+        stages.append(Stage(name, x[0].detach().numpy(), parameters, work, projection))
     return stages
 
 
@@ -144,6 +146,8 @@ def _panels(given: Any, sample: Sample, stages: list[Stage]) -> list[list[Panel]
                 (f"layer {number}: before {stage.name} {shape}", feature_maps(before.output, COLUMN, limit)),
                 (f"after {stage.name}", feature_maps(stage.output, COLUMN)),
             ])  # fmt: skip
+        if "spectrum" in stage.name:
+            rows.append([(f"layer {number}: {stage.name}", _spectral_map(stage.output))])
         if stage.projection:
             channel, projected = stage.projection
             pooled = stage.output[channel][None]
@@ -153,6 +157,14 @@ def _panels(given: Any, sample: Sample, stages: list[Stage]) -> list[list[Panel]
                 ("max-unpooled and projected onto the input", _single_map(projected)),
             ])  # fmt: skip
     return rows
+
+
+def _spectral_map(powers: Array) -> Image.Image:
+    """A spectrum is drawn as a line, and a spectrogram with its low bands at the bottom."""
+    if powers.shape[2] == 1:
+        return picture(powers[..., 0], 200, COLUMN)
+    brightness = (powers - powers.min()) / (np.ptp(powers) or 1)
+    return picture(np.hstack(list(brightness))[None, ::-1]).resize((COLUMN, 200), Image.Resampling.NEAREST)
 
 
 def _single_map(values: Array) -> Image.Image:

@@ -14,7 +14,8 @@ from convserve.errors import InputError
 from convserve.reading.options import TableFlags
 from convserve.store.contract import ImageFit, LengthFit
 
-PresetName = Literal["cnn2d", "lenet", "cnn1d", "textbook", "linear"]
+PresetName = Literal["cnn2d", "lenet", "cnn1d", "spectrogram", "spectrum", "profile", "textbook", "linear"]
+SIGNAL_PRESETS = ("cnn1d", "spectrogram", "spectrum", "profile")
 ActivationName = Literal[
     "threshold", "relu", "hardtanh", "relu6", "elu", "leaky_relu", "prelu", "rrelu", "logsigmoid", "hardshrink",
     "tanhshrink", "softsign", "softplus", "softmin", "softmax", "softshrink", "log_softmax", "tanh", "sigmoid",
@@ -33,8 +34,9 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
     arch: str | None = None
-    """cnn2d, lenet, cnn1d, textbook, linear, a pretrained timm model's name, or a folder that holds one. Default: the
-    default version's; else MobileNetV3 for photos, cnn2d for small images and cnn1d for signals."""
+    """cnn2d, lenet, cnn1d, spectrogram, spectrum, profile, textbook, linear, a pretrained timm model's name, or a
+    folder that holds one. Default: the default version's; else MobileNetV3 for photos, cnn2d for small images, and
+    for signals the one that suits the data."""
     widths: Counts = None
     """Channels of each convolution, such as 32,64."""
     kernels: Counts = None
@@ -148,6 +150,12 @@ class Options(BaseModel):
         """These are the flags that were given and that only a network from scratch can obey."""
         names = {"widths", "kernels", "strides", "padding", "dense", "activation", "pool"}
         return list(self.model_dump(include=names, exclude_defaults=True))
+
+    @property
+    def descent_flags(self) -> list[str]:
+        """These are the flags that were given and that only training in steps can obey."""
+        names = {"optimizer", "lr", "batch_size", "epochs"}
+        return [name.replace("_", "-") for name in self.model_dump(include=names, exclude_defaults=True)]
 
     @property
     def sides(self) -> tuple[int, int] | None:

@@ -22,6 +22,7 @@ from convserve.predictor import Predictor
 from convserve.reading.sources import Source
 from convserve.reports.evaluation import KEPT_MISTAKES, Doubts, Evaluation, Mistake, evaluate
 from convserve.reports.page import write_report
+from convserve.store.contract import SignalContract
 from convserve.store.manifest import EXAMPLES
 from convserve.store.versions import Publication, Store, check_name
 
@@ -35,13 +36,16 @@ from .data.examples import examples_of
 from .data.named import locate
 from .data.split import split
 from .exporting.bundles import export, proof_size
-from .learning.calibration import LEAST_SAMPLES, calibrate
-from .learning.loop import Inputs, Trainer, diverged, logits_of, tune_process
+from .learning.bandwidth import RESAMPLED, lowest_rate_share
+from .learning.calibration import LEAST_SAMPLES, calibrate, scale_logits
+from .learning.loop import Inputs, Trainer, diverged, image_lesson, logits_of, tune_process
 from .learning.monitor import log_images, watch
+from .learning.signals import fit_first_layers, nature_of, signal_trainer
+from .learning.solving import Solver
 from .learning.transfer import Transfer
 from .networks.layers import build
 from .networks.network import Network
-from .networks.presets import design
+from .networks.presets import SOLVED, design
 from .options import Options
 
 SAVE_EVERY_SECONDS = 2
@@ -117,12 +121,14 @@ def train(
 
 class Run:
     def __init__(self, data: Dataset, choice: Choice, device: torch.device, console: Console) -> None:
-        self._data, self._options, self._device, self._console = data, choice.options, device, console
         self._split = split(data, choice.options.group)
-        self._trained_on, self._epochs = self._split.training, 0
+        choice.settle_front_end(data, self._split)
+        self._data, self._options, self._device, self._console = data, choice.options, device, console
+        self._trained_on, self._epochs, self._temperature = self._split.training, 0, 1.0
         self._state, self._network = self._begin(choice)
         self._network.to(device)
         self._transfer = Transfer(data, self._split, choice.options, device, console) if choice.pretrained else None
+        self._solver = Solver(data, self._split, choice.options) if choice.options.arch in SOLVED else None
         contract = data.contract.model_copy(update={"preprocessing": 1})  # its effect is in the fingerprints
         described = repr((choice.options, contract, data.labels, self._state.training.get("backbone"))).encode()
         self.job = hashlib.sha256(described + b"".join(data.fingerprints) + data.targets.tobytes()).hexdigest()
@@ -137,10 +143,10 @@ class Run:
             backbone, network = pretrained.build(choice.backbone_sides, len(data.labels))
             how |= {"arch": pretrained.origin.get("folder", how["arch"]), "backbone": pretrained.origin}
             return Checkpoint(input=data.contract, labels=data.labels, backbone=backbone, training=how), network
-        how["arch"], layers = design(self._options, data.contract.shape, len(data.labels))
+        how["arch"], layers = design(self._options, data.contract.shape, len(data.labels), nature_of(data))
         network = build(layers, data.contract.shape)
         if data.contract.kind == "signal":
-            network.normalise.set(*_mean_and_std(data.samples[self._split.training]))
+            fit_first_layers(network, data.samples[self._split.training])
         return Checkpoint(input=data.contract, labels=data.labels, layers=tuple(layers), training=how), network
 
     def learn(self, folder: Path) -> None:
@@ -153,6 +159,8 @@ class Run:
         if self._transfer:
             self._network = self._transfer.learn(self._network, self._descend)
             self._state.training["fine_tuned"] = self._transfer.is_fine_tuned
+        elif self._solver:
+            self._solver.learn(self._network)
         else:
             self._descend(self._network, self._options)
             self._check_it_learned()
@@ -184,24 +192,27 @@ class Run:
             return None
         if len(held) >= LEAST_SAMPLES:
             x, y = self._tensors(held)
-            self._state.training["temperature"] = calibrate(self._network.head, logits_of(self._network, x), y)
+            self._temperature = calibrate(self._network.head, logits_of(self._network, x), y)
+            self._state.training["temperature"] = self._temperature
         result = self._measure(held)
         self._state.metrics.update({f"validation_{name}": value for name, value in result.metrics.items()})
         self._console.print(f"Validation {result.describe()}")
         return result
 
     def finish(self) -> None:
-        """Held-out samples that are too few to calibrate on are worth more as training data."""
-        if 0 < len(self._split.validation) < LEAST_SAMPLES:
+        """Held-out samples are worth more as training data if they are few, or may be whole recordings or people."""
+        contract, held = self._data.contract, len(self._split.validation)
+        if 0 < held < LEAST_SAMPLES:
             self._console.print("Too few samples were held out to calibrate on. Finishing on all the data.")
-            self._trained_on = np.arange(len(self._data.items))
-            if self._transfer:
-                self._transfer.finish_on_all(self._network)
-            else:
-                shorter = self._options.model_copy(update={"epochs": math.ceil(self._epochs / 3)})
-                for _ in self._trainer(self._network, self._trained_on, shorter).run():
-                    pass
-                self._check_it_learned()
+            self._finish_on_all()
+        elif held and isinstance(contract, SignalContract):
+            self._console.print("Finishing on all the data, so that no recording is lost.")
+            self._finish_on_all()
+        if isinstance(contract, SignalContract) and (contract.rate or contract.time_step):
+            share = lowest_rate_share(self._network, self._data.samples[self._spread(RESAMPLED)], self._device)
+            self._state = self._state.model_copy(
+                update={"input": contract.model_copy(update={"lowest_rate_share": share})}
+            )
         counts = {"samples": len(self._trained_on), "validation_samples": len(self._split.validation)}
         self._state.training.update(counts, epochs=self._epochs)
         # Sorted, they say nothing of the samples' order or labels.
@@ -212,6 +223,19 @@ class Run:
         checkpoints.save(self.folder, self._state, self._network, extras)
         log_images(self._network, torch.from_numpy(self._data.samples[self._spread(8)]).to(self._device), self.folder)
         self._console.print(f"Checkpoint and TensorBoard logs: {self.folder}")
+
+    def _finish_on_all(self) -> None:
+        """The temperature is taken out for this last stage, and put back after it."""
+        self._trained_on = np.arange(len(self._data.items))
+        scale_logits(self._network.head, self._temperature)
+        if solved := self._transfer or self._solver:
+            solved.finish_on_all(self._network)
+        else:
+            shorter = self._options.model_copy(update={"epochs": math.ceil(self._epochs / 3)})
+            for _ in self._trainer(self._network, self._trained_on, shorter).run():
+                pass
+            self._check_it_learned()
+        scale_logits(self._network.head, 1 / self._temperature)
 
     def report(self, title: str, validation: Evaluation | None, test: Evaluation | None) -> None:
         result, kind = (test, "test") if test else (validation, "held-out")
@@ -240,11 +264,14 @@ class Run:
         return self._trained_on[:: math.ceil(len(self._trained_on) / most)]
 
     def _trainer(self, network: Network, indices: Array, options: Options) -> Trainer:
-        if not (options.handwriting and options.augment):
-            return Trainer(network, *self._tensors(indices), options)
-        samples, targets = add_lead_ins(self._data.samples[indices], self._data.targets[indices], options.seed)
-        x = Inputs(samples, np.arange(len(samples)), self._device)
-        return Trainer(network, x, torch.from_numpy(targets).to(self._device), options)
+        if self._data.contract.kind == "signal":
+            return signal_trainer(network, self._data, indices, options, self._device)
+        if options.handwriting and options.augment:
+            samples, targets = add_lead_ins(self._data.samples[indices], self._data.targets[indices], options.seed)
+            x, y = Inputs(samples, np.arange(len(samples)), self._device), torch.from_numpy(targets).to(self._device)
+        else:
+            x, y = self._tensors(indices)
+        return Trainer(network, x, y, options, image_lesson(network, x, options))
 
     def _measure(self, indices: Array) -> Evaluation:
         result = Evaluation()
@@ -261,9 +288,3 @@ class Run:
         is_near_guessing_or_better = loss < 5 * math.log(len(self._data.labels))  # which NaN is not
         if not is_near_guessing_or_better or (logits == logits[0]).all():
             raise diverged()
-
-
-def _mean_and_std(signals: Array) -> tuple[Array, Array]:
-    mean, std = signals.mean(axis=(0, 2), dtype=np.float64), signals.std(axis=(0, 2), dtype=np.float64)
-    std[std <= np.maximum(1e-7 * np.abs(mean), 1e-15)] = 1  # a constant channel
-    return mean, std

@@ -73,7 +73,7 @@ def test_smooth_spectra_are_proved_on_samples_like_them(trained, tmp_path):
     random, labels, wavelength = np.random.default_rng(0), np.arange(60) % 3, np.linspace(0, 1, 601)
     peaks = 0.002 * np.exp(-(((wavelength - 0.3 - 0.2 * labels[:, None]) / 0.15) ** 2))
     np.savez(tmp_path / "d.npz", x=random.uniform(0.2, 1, (60, 1)) + 0.1 * wavelength + peaks, y=labels)
-    result = trained(tmp_path / "d.npz", epochs=15)
+    result = trained(tmp_path / "d.npz", arch="cnn1d", epochs=15)
     assert np.abs(result.publication.bundle.manifest.probe.logits).max() > 200  # which is what noise gives
     export(result.checkpoint, "again", tmp_path / "store")
     for format in ("onnx", "torchscript"):

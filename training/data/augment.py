@@ -1,4 +1,4 @@
-"""Random changes that leave a sample's class alone."""
+"""Random changes that leave an image's class alone."""
 
 from collections.abc import Callable
 
@@ -13,21 +13,18 @@ from convserve.preprocessing.handwriting import normalise_handwriting
 from ..options import Options
 
 LEAD_IN_SHARE = 0.4
-SIGNAL_WARP = 0.07
 SHIFTED_SHARE = 0.85  # of the steps; the last ones see the images as they will be served
 
 
-def choose_augmentation(
-    options: Options, is_image: bool, is_pretrained: bool
-) -> Callable[[torch.Tensor, float], torch.Tensor]:
+def choose_augmentation(options: Options, is_pretrained: bool) -> Callable[[torch.Tensor, float], torch.Tensor]:
     """Return a function of a batch and of how far training has come, from 0 to 1."""
     if not options.augment:
         return lambda batch, done: batch
     if is_pretrained:
         return lambda batch, done: change_photos(batch)
-    if is_image and not options.handwriting:
+    if not options.handwriting:
         return lambda batch, done: shift_images(batch) if done < SHIFTED_SHARE else batch
-    return lambda batch, done: warp_images(batch) if is_image else warp_signals(batch)
+    return lambda batch, done: warp_images(batch)
 
 
 def shift_images(images: torch.Tensor) -> torch.Tensor:
@@ -37,17 +34,6 @@ def shift_images(images: torch.Tensor) -> torch.Tensor:
     views = functional.pad(images, (reach,) * 4, mode="replicate").unfold(2, height, 1).unfold(3, width, 1)
     down, across = torch.randint(2 * reach + 1, (2, count))
     return views[torch.arange(count), :, down, across]
-
-
-def warp_signals(signals: torch.Tensor) -> torch.Tensor:
-    """Speed half of the signals up and down a little along their length, and change their gain."""
-    count, channels, length = signals.shape
-    amount = SIGNAL_WARP * (torch.rand(count, 1, 1) < 0.5)
-    drift = functional.interpolate(amount * torch.randn(count, 1, 4), length, mode="linear", align_corners=True)
-    steps = (torch.arange(length) + drift * (length - 1) / 2).round().clamp(0, length - 1).long()
-    warped = signals.gather(2, steps.to(signals.device).expand_as(signals))
-    centre = warped.mean(2, keepdim=True)
-    return centre + (warped - centre) * (1 + amount * torch.randn(count, channels, 1)).to(signals.device)
 
 
 def warp_images(images: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from convserve.reading.sources import opened
 from convserve.reading.tables.clock import time_step
 from convserve.store.contract import PREPROCESSING, Columns, ImageContract, SignalContract, VariableLength, Windows
 
-from ..options import Options
+from ..options import SIGNAL_PRESETS, Options
 
 JUDGED_IMAGES = 200
 JUDGED_PIXELS = 100_000_000
@@ -69,7 +69,7 @@ def _is_image(value: Value, options: Options) -> bool:
         return True
     if value.ndim == 1:
         return options.sides is not None and math.prod(options.sides) == value.size
-    if options.arch == "cnn1d" or options.window or options.length:
+    if options.arch in SIGNAL_PRESETS or options.window or options.length:
         return False
     if value.ndim > 2 or options.arch not in (None, "textbook", "linear") or options.size or options.handwriting:
         return True

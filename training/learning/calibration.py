@@ -16,10 +16,14 @@ def best_temperature(logits: torch.Tensor, targets: torch.Tensor, doublings: int
     )
 
 
-@torch.no_grad()
 def calibrate(head: nn.Linear, logits: torch.Tensor, targets: torch.Tensor) -> float:
     """Fold the best temperature into the head, and return it."""
     _, temperature = best_temperature(logits, targets)
-    for parameter in head.parameters():
-        parameter.div_(temperature)
+    scale_logits(head, 1 / temperature)
     return temperature
+
+
+@torch.no_grad()
+def scale_logits(head: nn.Linear, factor: float) -> None:
+    for parameter in head.parameters():
+        parameter.mul_(factor)

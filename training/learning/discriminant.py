@@ -15,7 +15,7 @@ NEVER = -1e9  # the logit of a class that has no sample to learn from
 
 
 class Views(NamedTuple):
-    """Each row holds the features of one picture, as it is or changed."""
+    """Each row holds the features of one sample, as it is or changed."""
 
     features: Tensor
     targets: Tensor
@@ -55,7 +55,7 @@ class Discriminant:
 
     def out_of_fold(self, ridges: Sequence[float], held_out: int) -> Tensor:
         """Return [ridge, row, class]: logits from heads that saw neither the row's fold nor the fold `held_out`."""
-        logits = torch.empty(len(ridges), len(self._views.folds), self._classes)
+        logits = self._mean.new_empty(len(ridges), len(self._views.folds), self._classes)
         training = self._without(self._all, held_out)
         for fold in sorted(set(self._views.folds.tolist())):
             others = training if fold == held_out else self._without(training, fold)
@@ -81,9 +81,11 @@ class Discriminant:
 
     def _moments(self, rows: Tensor) -> Moments:
         width = min(self._views.features.shape)
-        moments = Moments(torch.zeros(self._classes), torch.zeros(self._classes, width), torch.zeros(width, width))
+        zeros = self._views.features.new_zeros
+        moments = Moments(zeros(self._classes), zeros(self._classes, width), zeros(width, width))
         for some in torch.split(rows, ROWS_AT_ONCE):
-            x, members = self._coordinates(some), functional.one_hot(self._views.targets[some], self._classes).float()
+            x = self._coordinates(some)
+            members = functional.one_hot(self._views.targets[some], self._classes).to(self._mean)
             moments.counts.add_(members.sum(0))
             moments.sums.addmm_(members.T, x)
             moments.products.addmm_(x.T, x)

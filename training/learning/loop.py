@@ -3,7 +3,7 @@
 import ctypes
 import math
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ from .optimisers import OPTIMISERS
 LABEL_SMOOTHING = 0.05
 HARD_ERROR = 0.07  # training error, at the end of the first quarter, above which images get twice the epochs
 SETTLING_STEPS = 100  # in a shorter run, batch norm's running statistics lag behind the weights
-SIGNAL_STEPS = 1500
+IMAGE_STEPS = 300
 VALUES_AT_ONCE = 1_250_000
 
 
@@ -56,20 +56,35 @@ class Inputs:
         return torch.from_numpy(self._samples[self._indices[batch.numpy()]]).to(self._device)
 
 
+class Lesson(NamedTuple):
+    """It says what part of a network is trained, on what, and for how long at least."""
+
+    layers: nn.Module
+    draw: Callable[[torch.Tensor, float], torch.Tensor]
+    """It takes the samples' places and how far training has come, from 0 to 1, and returns the layers' input."""
+    least_steps: int
+    draws_pictures: bool
+
+
+def image_lesson(network: Network, x: Inputs, options: Options) -> Lesson:
+    augment = choose_augmentation(options, network.is_pretrained)
+    return Lesson(network.for_training(), lambda batch, done: augment(x[batch], done), IMAGE_STEPS, draws_pictures=True)
+
+
 class Trainer:
-    def __init__(self, network: Network, x: Inputs, y: torch.Tensor, options: Options) -> None:
+    def __init__(self, network: Network, x: Inputs, y: torch.Tensor, options: Options, lesson: Lesson) -> None:
         self._x, self._y, self._options = x, y, options
         is_image = len(x.shape) == 3
-        self._layout = torch.channels_last if is_image and options.optimizer != "lbfgs" else torch.contiguous_format
-        self._network = network.for_training().to(memory_format=self._layout)
-        self._augment = choose_augmentation(options, is_image, network.is_pretrained)
+        is_channels_last = lesson.draws_pictures and options.optimizer != "lbfgs"
+        self._layout = torch.channels_last if is_channels_last else torch.contiguous_format
+        self._network, self._layers, self._draw = network, lesson.layers.to(memory_format=self._layout), lesson.draw
         self._trains_batch_norms = not network.is_pretrained
         # Rare classes count for more, but not so much that a few of their samples steer the whole network.
         weights = y.bincount().clamp(min=1).rsqrt()
         self._weights = weights / weights[y].mean()
 
         kind = OPTIMISERS[options.optimizer]
-        is_cnn1d = not is_image and options.arch in (None, "cnn1d")  # small and normalised, it takes larger steps
+        is_cnn1d = options.arch == "cnn1d"  # small and normalised, it takes larger steps
         self._peak_rate = options.lr or kind.learning_rate * (2 if is_cnn1d and options.optimizer == "adamw" else 1)
         free = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self._new_optimiser = partial(kind.build, free, self._peak_rate)
@@ -77,7 +92,7 @@ class Trainer:
         usual_batch = (128 if len(x) > 20_000 else 64) if is_image else 32
         self.batches = min(math.ceil(len(x) / (options.batch_size or max(usual_batch, kind.least_batch))), len(x) // 2)
 
-        least_steps = 300 if is_image else round(SIGNAL_STEPS * min(1, (512 / x.shape[-1]) ** 0.5))
+        least_steps = lesson.least_steps
         if options.optimizer == "lbfgs":
             least_steps //= 8  # each of its steps is several
         planned = max(round(950 / math.sqrt(len(x))) if is_image else 0, math.ceil(least_steps / self.batches), 3)
@@ -109,13 +124,13 @@ class Trainer:
             yield Step(loss, accuracy, True)
 
     def _step(self, batch: torch.Tensor, epoch: float) -> tuple[float, float]:
-        inputs, targets = self._augment(self._x[batch], epoch / self.epochs), self._y[batch]
+        inputs, targets = self._draw(batch, epoch / self.epochs), self._y[batch]
         inputs = inputs.contiguous(memory_format=self._layout)
         results = []
 
         def measure() -> float:
             self._optimiser.zero_grad()
-            logits = self._network(inputs)
+            logits = self._layers(inputs)
             losses = functional.cross_entropy(logits, targets, label_smoothing=LABEL_SMOOTHING, reduction="none")
             loss = (losses * self._weights[targets]).mean()
             if not loss.isfinite():

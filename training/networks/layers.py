@@ -5,17 +5,19 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
 from convserve.errors import InputError, is_out_of_memory
 from convserve.store.contract import Stored
 
 from ..options import ActivationName, PoolName
-from .modules import AdaptivePool, Differences, GlobalAverage, Parallel, Threshold
+from .modules import AdaptivePool, Centre, Differences, GlobalAverage, Magnitudes, Parallel, Threshold, TimeAverage
 from .network import Network, Part
+from .spectral import LogPower, mel_bank
 
 Shape = tuple[int, ...]
+Triples = tuple[tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt], ...]  # the channels of x, y and z
 
 ACTIVATIONS: dict[ActivationName, Callable[[], nn.Module]] = {
     "threshold": Threshold,
@@ -72,12 +74,48 @@ class Conv(Stored):
 class Plain(Stored):
     """These layers have nothing to set."""
 
-    kind: Literal["differences", "batch_norm", "global_average", "flatten"]
+    kind: Literal["differences", "batch_norm", "global_average", "time_average", "flatten", "centre"]
 
     def build(self, shape: Shape) -> nn.Module:
         if self.kind == "batch_norm":
             return nn.BatchNorm2d(shape[0]) if len(shape) == 3 else nn.BatchNorm1d(shape[0])
-        return {"differences": Differences(), "global_average": GlobalAverage(), "flatten": nn.Flatten()}[self.kind]
+        if self.kind == "centre":
+            return Centre(shape)
+        return {
+            "differences": Differences(),
+            "global_average": GlobalAverage(),
+            "time_average": TimeAverage(),
+            "flatten": nn.Flatten(),
+        }[self.kind]
+
+
+class Vectors(Stored):
+    kind: Literal["magnitudes"] = "magnitudes"
+    triples: Triples
+
+    def build(self, shape: Shape) -> nn.Module:
+        return Magnitudes(self.triples)
+
+
+class Mel(Stored):
+    bands: PositiveInt
+    knee: PositiveFloat  # a share of the rate
+
+
+class Spectral(Stored):
+    """The log power of frames, at each frequency or in mel bands."""
+
+    kind: Literal["spectral"] = "spectral"
+    frame: PositiveInt
+    hop: PositiveInt
+    averaged: PositiveInt  # frames to a column
+    mel: Mel | None = None
+    floor: PositiveFloat  # a share of the sample's mean power
+    level_share: float  # At 0 the sample's level is lost, and at 1 it counts in full.
+
+    def build(self, shape: Shape) -> nn.Module:
+        bank = mel_bank(self.frame, self.mel.bands, self.mel.knee) if self.mel else None
+        return LogPower(self.frame, self.hop, self.averaged, bank, self.floor, self.level_share)
 
 
 class Activation(Stored):
@@ -110,13 +148,15 @@ class Dense(Stored):
         return nn.Linear(shape[0], self.width)
 
 
-Layer = Annotated[Conv | Plain | Activation | Pool | Dense, Field(discriminator="kind")]
+Layer = Annotated[Conv | Plain | Vectors | Spectral | Activation | Pool | Dense, Field(discriminator="kind")]
 
 
 def describe(layer: Layer) -> str:
     if isinstance(layer, Conv):
         dilations = "" if layer.dilations == (1,) else f", dilation {'/'.join(map(str, layer.dilations))}"
         return f"conv, kernel {layer.kernel}, stride {layer.stride}, padding {layer.padding}{dilations}"
+    if isinstance(layer, Spectral):
+        return f"log {'mel ' if layer.mel else ''}spectrum, frame {layer.frame}, hop {layer.hop}"
     if isinstance(layer, Pool):
         return f"{layer.name} pool {layer.size}"
     return layer.name if isinstance(layer, Activation) else layer.kind.replace("_", " ")

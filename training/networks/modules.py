@@ -34,6 +34,32 @@ class Differences(nn.Module):
         return torch.cat([x, slope, curvature], 1)
 
 
+class Magnitudes(nn.Module):
+    """Adds what stays the same of each x, y and z however the device is worn.
+
+    That is the vector's length, and its motion along and across its own mean, which on an accelerometer is gravity.
+    """
+
+    def __init__(self, triples: tuple[tuple[int, int, int], ...]) -> None:
+        super().__init__()
+        self.triples = triples
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        channels = [x]
+        for triple in self.triples:
+            vectors = torch.cat([x[:, axis : axis + 1] for axis in triple], 1)
+            mean = vectors.mean(2, keepdim=True)
+            motion = vectors - mean
+            down = mean / _length(mean, 0.1)  # It fades where the mean is too small to have a direction.
+            along = (motion * down).sum(1, keepdim=True)
+            channels += [_length(vectors), along, _length(motion - along * down)]
+        return torch.cat(channels, 1)
+
+
+def _length(vectors: torch.Tensor, least_square: float = 1e-8) -> torch.Tensor:
+    return ((vectors * vectors).sum(1, keepdim=True) + least_square).sqrt()
+
+
 class Parallel(nn.ModuleList):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([branch(x) for branch in self], 1)
@@ -42,6 +68,26 @@ class Parallel(nn.ModuleList):
 class GlobalAverage(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x.mean(tuple(range(2, x.ndim)))
+
+
+class TimeAverage(nn.Module):
+    """It keeps a spectrogram's bands apart, since the same pattern means something else at another pitch."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.mean(3).flatten(1)
+
+
+class Centre(nn.Module):
+    """Takes away the shape that all samples share, beside which their differences would be lost."""
+
+    profile: torch.Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("profile", torch.zeros(shape))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x - self.profile
 
 
 class Threshold(nn.Module):

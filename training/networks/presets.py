@@ -2,12 +2,27 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from convserve.errors import InputError
 
-from ..options import Options, PoolName
-from .layers import Activation, Conv, Dense, Layer, Plain, Pool, Shape
+from ..options import SIGNAL_PRESETS, Options, PoolName
+from .layers import Activation, Conv, Dense, Layer, Mel, Plain, Pool, Shape, Spectral, Triples, Vectors
+
+SOLVED = ("spectrum", "profile")  # Their only weights are the head's, which are found in closed form.
+SHORTEST_FOR_SPECTRA = 64
+LONGEST_FRAME = 1024
+MOST_FREQUENCIES = 2048  # of all channels together
+BANDS, COLUMNS = 32, 32
+MEL_KNEE_HZ, LOWEST_MEL_RATE = 700, 8000
+LEVEL_SHARE = 0.25  # A level says as much of the sensor and its distance as of the source, so it counts for less.
+
+
+class Nature(NamedTuple):
+    """It holds what is known of signals beyond their shape."""
+
+    rate: float | None = None
+    triples: Triples = ()
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,13 @@ def cnn1d(shape: Shape) -> Preset:
     )
 
 
+def spectrogram(shape: Shape) -> Preset:
+    """It follows the front end, so `shape` is that of a spectrogram."""
+    halvings = int(math.log2(min(shape[1:]))) - 2
+    pool_sizes = tuple(2 if halvings > turn else 1 for turn in range(3))
+    return Preset(widths=(16, 32, 48, 64), pool_sizes=(*pool_sizes, 1), batch_norm=True)
+
+
 def textbook(shape: Shape) -> Preset:
     return Preset(widths=(5,), kernels=(7,), strides=(2,), padding=(1,), dense=512)
 
@@ -60,18 +82,64 @@ def linear(shape: Shape) -> Preset:
     return Preset()
 
 
-PRESETS = {preset.__name__: preset for preset in (lenet, cnn2d, cnn1d, textbook, linear)}
-AXES = {"lenet": 3, "cnn2d": 3, "cnn1d": 2}
+PRESETS = {preset.__name__: preset for preset in (lenet, cnn2d, cnn1d, spectrogram, textbook, linear)}
+PRESETS |= dict.fromkeys(SOLVED, linear)
+AXES = {"lenet": 3, "cnn2d": 3} | dict.fromkeys(SIGNAL_PRESETS, 2)
+SUMMARIES: dict[str, Any] = {"cnn1d": "global_average", "spectrogram": "time_average"}
 
 
-def design(options: Options, shape: Shape, classes: int) -> tuple[str, list[Layer]]:
+def short_frames(length: int, rate: float | None) -> Spectral:
+    """Frames grow with the root of the length, which gives sound the usual 20 to 40 ms for a clip of a second."""
+    frame = min(LONGEST_FRAME, length // 2, 2 ** round(math.log2(4 * math.sqrt(length))))
+    averaged = max(1, math.ceil((length - frame) / (COLUMNS * 0.75 * frame)))
+    hop = max(1, (length - frame) // (COLUMNS * averaged - 1))
+    mel = Mel(bands=min(BANDS, frame // 4), knee=MEL_KNEE_HZ / max(rate or 0, LOWEST_MEL_RATE))
+    return Spectral(frame=frame, hop=hop, averaged=averaged, mel=mel, floor=1e-4, level_share=LEVEL_SHARE)
+
+
+def long_frames(channels: int, length: int) -> Spectral:
+    """Long frames part close tones, and averaging them all quietens the noise."""
+    frame = max(8, min(LONGEST_FRAME, length // 2, 2 * MOST_FREQUENCIES // channels))
+    hops = math.ceil(2 * (length - frame) / frame)
+    hop = (length - frame) // hops
+    return Spectral(frame=frame, hop=hop, averaged=(length - frame) // hop + 1, floor=1e-5, level_share=LEVEL_SHARE)
+
+
+def front_end(arch: str, shape: Shape, nature: Nature) -> tuple[list[Layer], Shape]:
+    """Return the layers that come before any convolution, and the shape that the convolutions are sized for."""
+    if arch in ("spectrogram", "spectrum") and shape[1] < SHORTEST_FOR_SPECTRA:
+        raise InputError(
+            f"{arch} needs signals of {SHORTEST_FOR_SPECTRA} steps or more, and these have {shape[1]}. "
+            "Use --arch cnn1d or a larger --window."
+        )
+    if arch == "spectrogram":
+        frames = short_frames(shape[1], nature.rate)
+        assert frames.mel
+        return [frames, Plain(kind="batch_norm")], (shape[0], frames.mel.bands, COLUMNS)
+    if arch == "spectrum":
+        return [long_frames(*shape), Plain(kind="centre")], shape
+    if arch == "profile":
+        return [Plain(kind="centre")], shape
+    if arch == "cnn1d":
+        vectors: list[Layer] = [Vectors(triples=nature.triples)] if nature.triples else []
+        return [*vectors, Plain(kind="differences"), Plain(kind="batch_norm")], shape
+    return [], shape
+
+
+def design(options: Options, shape: Shape, classes: int, nature: Nature | None = None) -> tuple[str, list[Layer]]:
     default = "cnn2d" if len(shape) == 3 else "cnn1d"
     arch = options.arch or default
     if AXES.get(arch, len(shape)) != len(shape):
         raise InputError(f"{arch} cannot take samples of shape {list(shape)}. Use --arch {default}.")
-    if arch == "linear" and options.layer_flags:
-        raise InputError(f"linear is one dense layer, so --{options.layer_flags[0]} does not apply.")
+    if arch in SOLVED and options.descent_flags:
+        raise InputError(
+            f"{arch} is solved without steps, so --{options.descent_flags[0]} does not apply. Leave it out, or give "
+            "another --arch."
+        )
+    if PRESETS[arch] is linear and options.layer_flags:
+        raise InputError(f"{arch} is one dense layer, so --{options.layer_flags[0]} does not apply.")
     changes = options.model_dump(include=set(options.layer_flags) - {"activation"})
+    layers, shape = front_end(arch, shape, nature or Nature())
     preset = replace(PRESETS[arch](shape), **changes)
     for flag in ("kernels", "strides", "padding"):
         if len(changes.get(flag, ())) > len(preset.widths):
@@ -79,16 +147,15 @@ def design(options: Options, shape: Shape, classes: int) -> tuple[str, list[Laye
 
     norm: list[Layer] = [Plain(kind="batch_norm")] if preset.batch_norm else []
     activation = [*norm, Activation(name=options.activation)]
-    layers: list[Layer] = [Plain(kind="differences"), *norm] if arch == "cnn1d" else []
     for index, width in enumerate(preset.widths):
         columns: Any = (preset.kernels, preset.strides, preset.padding, preset.dilations, preset.pool_sizes)
         kernel, stride, padding, dilations, pool_size = (values[min(index, len(values) - 1)] for values in columns)
         geometry = {"kernel": kernel, "stride": stride, "padding": padding, "dilations": dilations}
         layers.append(Conv(width=width, bias=not preset.batch_norm, **geometry))
         pooling: list[Layer] = [Pool(name=preset.pool, size=pool_size)] if pool_size > 1 else []
-        # Pooling first leaves cnn2d's batch norm a quarter of the work.
-        layers += pooling + activation if arch == "cnn2d" else activation + pooling
-    layers.append(Plain(kind="global_average" if arch == "cnn1d" else "flatten"))
+        # Pooling first leaves a picture's batch norm a quarter of the work.
+        layers += pooling + activation if arch in ("cnn2d", "spectrogram") else activation + pooling
+    layers.append(Plain(kind=SUMMARIES.get(arch, "flatten")))
     if preset.dense:
         layers += [Dense(width=preset.dense), *activation]
     return arch, [*layers, Dense(width=classes)]
