@@ -75,9 +75,8 @@ class SignalPreprocessor(Preprocessor):
         values = timeline.stretch(0, timeline.values.shape[1])
         steps = round(values.shape[1] / timeline.pace)
         if timeline.pace != 1 and not self._contract.variable_length:
-            is_about_as_long = abs(steps - self._length) <= 1 + self._length * RATE_TOLERANCE / (
-                10 if signal.rate else 1
-            )
+            tolerance = RATE_TOLERANCE / 10 if signal.rate else RATE_TOLERANCE  # A stated rate is exact.
+            is_about_as_long = abs(steps - self._length) <= 1 + self._length * tolerance
             steps = self._length if is_about_as_long else steps
         if steps not in self._lengths:
             raise self._wrong_shape(signal, values)

@@ -85,7 +85,7 @@ class Timeline:
 
     def _check_pace(self) -> None:
         signal, contract = self._signal, self._contract
-        may_be_another_unit = not signal.rate and not 1 / MOST_PACE <= self.pace <= MOST_PACE
+        may_be_another_unit = not (signal.rate and contract.rate) and not 1 / MOST_PACE <= self.pace <= MOST_PACE
         if contract.preprocessing < 2 or may_be_another_unit:
             raise self._other_rate(signal.time_step or 1 / (signal.rate or 1))
         lowest = contract.lowest_rate_share or 1

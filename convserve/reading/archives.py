@@ -15,7 +15,8 @@ from convserve.errors import InputError
 from convserve.items import File, Item
 from convserve.limits import MIB
 from convserve.reading.array_files import read_npz
-from convserve.reading.folders import chosen_files, holds_clutter
+from convserve.reading.datasets.clutter import holds_clutter
+from convserve.reading.datasets.folders import chosen_files
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.binary import read_xlsx
 
@@ -61,9 +62,8 @@ def read_tar(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[It
 def _members(files: Iterator[Item], archive: Item, options: ReadOptions) -> Iterator[Item]:
     wanted = (file for file in files if not holds_clutter(file.id))
     for index, file in enumerate(chosen_files(wanted, options, archive.label)):
-        yield Item(
-            f"{archive.id}:{file.id}", file.value, file.error, file.label, file.group, place=(*archive.place, index)
-        )
+        id = archive.id if file.id == "." else f"{archive.id}:{file.id}"  # All of it may be one set of files.
+        yield Item(id, file.value, file.error, file.label, file.group, place=(*archive.place, index))
 
 
 def _open_zipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:

@@ -14,7 +14,7 @@ import numpy as np
 from convserve.errors import InputError
 from convserve.items import Array, File, Item
 from convserve.reading.arrays import each_row, read_array
-from convserve.reading.folders import SPLIT_WORDS
+from convserve.reading.datasets.splits import SPLIT_WORDS
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.cells import text
 from convserve.reading.tables.layout import listed
@@ -115,7 +115,7 @@ def with_labels(samples: Any, labels: Array, item: Item, options: ReadOptions) -
     spelled = [
         label.decode(errors="replace") if isinstance(label, bytes) else label for label in labels.ravel().tolist()
     ]
-    return each_row(samples, item, list(map(text, spelled)))
+    return each_row(samples, item, list(map(text, spelled)), options)
 
 
 def _npy(stream: IO[bytes]) -> StoredArray | Array:

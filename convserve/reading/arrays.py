@@ -34,11 +34,13 @@ def read_array(array: Any, item: Item, options: ReadOptions) -> Iterable[Item]:
             "samples in a folder per class."
         )
     if item.label is not None and flags.rows == "samples" and array.ndim > 1:
-        return each_row(array, item, [item.label] * len(array))
+        return each_row(array, item, [item.label] * len(array), options)
     if contract is None:
         item.value = np.asarray(array)
     elif flags.rate and contract.kind == "signal":
-        return _at_rate(array, item, contract, flags.rate)
+        if _is_batch(array.shape, array.dtype, _of_any_length(contract)):
+            return each_row(array, item, [item.label] * len(array), options)
+        item.value = _at_rate(np.asarray(array), contract, flags.rate)
     elif _is_batch(array.shape, array.dtype, contract):
         options.limits.check("max_samples", len(array), "samples")
         return (
@@ -59,20 +61,21 @@ def read_array(array: Any, item: Item, options: ReadOptions) -> Iterable[Item]:
     return [item]
 
 
-def _at_rate(array: Any, item: Item, contract: SignalContract, rate: float) -> Iterator[Item]:
+def _of_any_length(contract: SignalContract) -> SignalContract:
     """At another rate the length differs too, so only the channels tell the axes apart."""
-    any_length = contract.model_copy(update={"variable_length": VariableLength(fit="pad", shortest=2, longest=2**62)})
-    is_batch = _is_batch(array.shape, array.dtype, any_length)
-    for row in (
-        each_row(array, item, [item.label] * len(array)) if is_batch else [replace(item, value=np.asarray(array))]
-    ):
-        yield replace(row, value=Signal(channels_first(row.value, any_length), rate=rate))
+    return contract.model_copy(update={"variable_length": VariableLength(fit="pad", shortest=2, longest=2**62)})
 
 
-def each_row(array: Any, item: Item, labels: Sequence[str | None]) -> Iterator[Item]:
+def _at_rate(array: Array, contract: SignalContract, rate: float) -> Signal:
+    return Signal(channels_first(array, _of_any_length(contract)), rate=rate)
+
+
+def each_row(array: Any, item: Item, labels: Sequence[str | None], options: ReadOptions) -> Iterator[Item]:
+    contract, rate = options.contract, options.flags.rate
     for start, rows in slices(array):
         for index, row in enumerate(rows, start):
-            yield Item(f"{item.id}:{index}", row, None, labels[index], place=(*item.place, index))
+            value = _at_rate(row, contract, rate) if rate and isinstance(contract, SignalContract) else row
+            yield Item(f"{item.id}:{index}", value, None, labels[index], place=(*item.place, index))
 
 
 def slices(array: Any) -> Iterator[tuple[int, Array]]:

@@ -18,18 +18,19 @@ from convserve.errors import DAMAGE, InputError, LayoutError, LimitError, Source
 from convserve.items import File, Item
 from convserve.limits import MIB
 from convserve.reading import archives, array_files, forms
+from convserve.reading.datasets.file_sets import FileSet
 from convserve.reading.images import DECODERS, SUFFIXES, read_image
 from convserve.reading.json_values import read_json, read_json_lines, read_value
-from convserve.reading.matlab import read_matlab
 from convserve.reading.options import ReadOptions, unusable
-from convserve.reading.sensors import FileSet, read_set
-from convserve.reading.sound import read_sound
+from convserve.reading.recordings.matlab import read_matlab
+from convserve.reading.recordings.sensors import read_set
+from convserve.reading.recordings.sound import read_sound
+from convserve.reading.recordings.ts import read_ts
 from convserve.reading.tables.binary import read_parquet
 from convserve.reading.tables.delimited import read_delimited
 from convserve.reading.tables.layout import with_columns_of
 from convserve.reading.tables.rows import read_table
 from convserve.reading.tables.table import Table
-from convserve.reading.ts import read_ts
 
 Reader = Callable[[Any, Item, ReadOptions], Iterable[Item]]
 SIGNATURE_BYTES = 1 << 16

@@ -15,7 +15,9 @@ from typing import IO
 from convserve.errors import InputError, SourceError
 from convserve.items import File, Item
 from convserve.limits import MIB
-from convserve.reading import folders, images, label_lists, uris
+from convserve.reading import images, uris
+from convserve.reading.datasets import folders, label_lists, splits
+from convserve.reading.datasets.clutter import is_clutter
 from convserve.reading.formats import read_item
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.layout import with_columns_of
@@ -103,10 +105,10 @@ class Source:
         file = Item(name, self.file)
         if not options.labelled:
             yield file
-        elif folders.IDX_IMAGES.fullmatch(name):
-            yield folders.with_idx_labels(file, [Item(*entry) for entry in self.storage.entries(folder)])
+        elif splits.IDX_IMAGES.fullmatch(name):
+            yield splits.with_idx_labels(file, [Item(*entry) for entry in self.storage.entries(folder)])
         else:
-            yield from label_lists.listed_images(file, partial(self._walk, folder, ""), options) or [file]
+            yield from label_lists.listed_files(file, partial(self._walk, folder, ""), options) or [file]
 
     def read(self, files: Iterable[Item], options: ReadOptions, prefix: str = "") -> Iterator[Item]:
         """Read some of `files`, and leave the images among them unopened."""
@@ -150,7 +152,7 @@ class Source:
         if identity in above:  # A link may lead back up.
             return
         for name, file in sorted(self.storage.entries(folder), key=lambda entry: entry[0]):
-            if folders.is_clutter(name, is_folder=file is None):
+            if is_clutter(name, is_folder=file is None):
                 continue
             if file is None:
                 yield from self._walk(f"{folder}/{name}", f"{prefix}{name}/", above | {identity})
@@ -164,7 +166,7 @@ class Source:
         ):
             file, name = self.storage.entry(path), os.path.relpath(path, root) if root else path
             file = File(_refuse_to_open, 0) if file and file.size is None else file
-            if path.startswith(inside) or folders.is_clutter(path.rpartition("/")[2], is_folder=file is None):
+            if path.startswith(inside) or is_clutter(path.rpartition("/")[2], is_folder=file is None):
                 continue
             if file is None:
                 inside = f"{path}/"

@@ -13,9 +13,9 @@ import numpy as np
 from convserve.errors import InputError, SourceError
 from convserve.items import Batch, File, Item, Signal
 from convserve.limits import MIB
+from convserve.reading.datasets.file_sets import in_sets
 from convserve.reading.images import ImageFile
 from convserve.reading.options import ReadOptions
-from convserve.reading.sensors import in_sets
 from convserve.reading.sources import opened
 from convserve.scoring.inputs import Inputs, state_of
 

@@ -3,6 +3,7 @@
 import io
 import json
 from contextlib import suppress
+from datetime import datetime, timedelta
 
 import numpy as np
 import pytest
@@ -18,8 +19,8 @@ from support import GREY, prepared, samples_in, tensor
 from convserve import InputError
 from convserve.errors import LimitError
 from convserve.limits import Limits
-from convserve.reading import pieces, sound
 from convserve.reading.options import TableFlags
+from convserve.reading.recordings import pieces, sound
 from convserve.store.contract import SignalContract, VariableLength, Windows
 
 RANDOM = np.random.default_rng(0)
@@ -293,3 +294,36 @@ def test_a_second_header_of_wavelengths_is_no_class(tmp_path):
 def test_a_column_that_is_no_signal_stops_training(content, options, message, tmp_path):
     with pytest.raises(InputError, match=message):
         gathered(write(tmp_path / "a.csv", content), **options)
+
+
+def test_matrices_keep_the_rates_of_their_files(tmp_path):
+    for label, rate in [("fast", 800), ("slow", 400)]:
+        write(tmp_path / f"{label}.mat", matlab(data=np.column_stack([tone(20, rate, 1)] * 3), fs=rate))
+    data = gathered(tmp_path, window=100)
+    assert data.contract.rate == 400
+    np.testing.assert_allclose(data.samples[:4], data.samples[4:], atol=0.03)
+
+
+def test_the_rate_flag_holds_for_labelled_arrays(tmp_path):
+    np.savez(tmp_path / "a.npz", x=[tone(440, 16000, 0.05)] * 2, y=[0, 1])
+    items = prepared(tmp_path / "a.npz", LONG, flags=TableFlags(rate=16000), labelled=True)
+    assert [item.label for item in items] == ["0", "1"]
+    assert np.abs(items[0].value[0] - tone(440, 8000, 0.05))[20:-20].max() < 0.01
+
+
+@pytest.mark.parametrize(
+    "spelling", ["%Y%m%d%H%M%S", "%Y%m%d_%H%M%S", "%Y-%m-%d_%H-%M-%S", "%Y-%m-%d %H.%M.%S", "%Y年%m月%d日 %H:%M:%S"]
+)
+def test_times_as_in_file_names_order_a_log(spelling, tmp_path):
+    moments = [(datetime(2026, 1, 31, 23, 59, 35) + timedelta(seconds=step)).strftime(spelling) for step in range(400)]
+    content = table("when,x,label", moments[::-1], NOISE[0, ::-1], HALVES[::-1])
+    data = gathered(write(tmp_path / "a.csv", content), window=100)
+    np.testing.assert_array_equal(data.samples.ravel(), np.float32(NOISE[0]))
+
+
+def test_unix_seconds_that_many_rows_share_order_a_log_under_any_name(tmp_path):
+    content = table("logged,x,label", 1_800_000_000 - np.arange(400) // 10, NOISE[0, ::-1], HALVES[::-1])
+    with pytest.raises(InputError, match="'logged' counts downwards"):
+        gathered(write(tmp_path / "a.csv", content), window=100)
+    contract = gathered(write(tmp_path / "b.csv", table("x,label", NOISE[0], HALVES)), window=100).contract
+    np.testing.assert_array_equal(np.ravel(tensor(content.encode(), contract)), np.float32(NOISE[0]))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import GREY, SEVEN, prepared, tensor
 
 from convserve import InputError
-from convserve.reading import pieces
+from convserve.reading.recordings import pieces
 from convserve.reading.tables import clock, delimited, table
 from convserve.store.contract import Columns, SignalContract, Windows
 

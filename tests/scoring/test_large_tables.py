@@ -14,7 +14,7 @@ from support import WALKING, best, npy, prepared, rows_of
 
 import convserve
 from convserve import InputError
-from convserve.reading import pieces
+from convserve.reading.recordings import pieces
 from convserve.reading.tables import delimited, table
 from convserve.store.contract import SignalContract
 

@@ -38,7 +38,8 @@ def check_labels_are_classes(counts: Counter[str]) -> None:
     are_numbers = all(map(is_number, counts))
     has_fractions = are_numbers and not all(number(label, "," in label).is_integer() for label in counts)
     are_mostly_single = 2 * len(counts) > counts.total() > LEAST_SAMPLES
-    if (has_fractions and len(counts) > 12) or (are_numbers and are_mostly_single):
+    are_too_fine = len(counts) > 30 or (len(counts) > 12 and min(counts.values()) < 5)
+    if (has_fractions and are_too_fine) or (are_numbers and are_mostly_single):
         raise InputError(
             f"The labels are {len(counts):,} different numbers, such as {shorten(next(iter(counts)))}. Predicting a "
             "measured number is regression, which convserve does not offer. Sort the numbers into a few classes, or "

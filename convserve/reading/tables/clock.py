@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from convserve.items import Array
-from convserve.reading.tables.cells import is_missing, numbers
+from convserve.reading.tables.cells import is_missing, is_number, numbers, text
 from convserve.reading.tables.table import Table
 
 DAY = 86400
@@ -20,6 +20,9 @@ CLOCK = re.compile(r":?(?<!\d)(\d{1,2}):(\d\d)(?::(\d\d(?:[.,:]\d+)?))?")
 ONLY_A_CLOCK = re.compile(rf"{CLOCK.pattern}\s*([ap]\.?m\.?)?", re.I)
 DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d[-/. ]*[a-z]{3,9}[-/., ]*\d|[a-z]{3,9}\.? +\d{1,2},? \d", re.I)
 BRACKETS = re.compile(r"^\[|(\[[\w/+-]+)?\]$")  # Logs put them around a time, and Java around a zone's name.
+# Loggers that name files by the time write it with any marks between its parts, or none.
+YEAR_FIRST = re.compile(r"((?:19|20)\d\d)\D?([01]\d)\D?([0-3]\d)\D{0,2}([0-2]\d)\D?([0-5]\d)\D?([0-5]\d(?:\.\d+)?)秒?")
+UNIX_TIME = 1e9  # It has been above this since 2001, in any unit.
 JUDGED_CELLS = 20
 
 
@@ -46,14 +49,21 @@ def holds_clock_times(table: Table, column: int) -> bool:
 
 def ticks_like_a_clock(table: Table, column: int) -> bool:
     """Its numbers move one way, in about even steps. Steps of exactly one are those of a counter."""
+    values = numbers(table.head.cells[:1000, column], table.decimal_comma)
     with np.errstate(invalid="ignore"):
-        steps = np.diff(numbers(table.head.cells[:1000, column], table.decimal_comma))
+        steps = np.diff(values)
     moves = steps[np.isfinite(steps) & (steps != 0)]
-    if len(moves) < max(7, len(steps) / 2):
+    is_unix_time = values[0] > UNIX_TIME  # It may count whole seconds, so that many rows share each.
+    if len(moves) < (2 if is_unix_time else max(7, len(steps) / 2)):
         return False
     usual = float(np.median(moves))
-    is_counter = abs(usual) == 1 and abs(numbers(table.head.cells[:1, column], table.decimal_comma)[0]) < 1e9
+    is_counter = abs(usual) == 1 and not is_unix_time
     return bool(np.mean(np.abs(moves - usual) < abs(usual) / 2) > 0.9) and not is_counter
+
+
+def is_plain_number(cell: object) -> bool:
+    """20260131235900 is a date."""
+    return is_number(cell) and not YEAR_FIRST.fullmatch(text(cell))
 
 
 def with_dates(dates: Array, clocks: Array) -> list[str]:
@@ -99,12 +109,16 @@ def _first_cells(table: Table, column: int) -> list[object]:
 
 
 def _looks_dated(cell: object) -> bool:
-    return isinstance(cell, str) and len(cell) < 80 and bool(CLOCK.search(cell) or DATE.search(cell))
+    if not isinstance(cell, str) or len(cell) >= 80:
+        return False
+    return bool(CLOCK.search(cell) or DATE.search(cell) or YEAR_FIRST.fullmatch(cell.strip()))
 
 
 def _seconds(cell: object) -> tuple[float, float]:
-    if isinstance(cell, str):
-        spelled = cell.strip()
+    if isinstance(cell, str | int | float):
+        spelled = cell.strip() if isinstance(cell, str) else text(cell)
+        if spelled[:14].isdecimal() and len(spelled) >= 14:  # The library would take one digit for a separator.
+            return _spelled_seconds(spelled[:100])
         try:
             cell = datetime.fromisoformat(spelled)
         except ValueError:
@@ -123,6 +137,8 @@ def _spelled_seconds(spelled: str) -> tuple[float, float]:
     """The library is slow, so it reads each hour once, and the minutes and seconds are added to that."""
     if spelled.endswith("]"):
         spelled = BRACKETS.sub("", spelled)
+    if parts := YEAR_FIRST.fullmatch(spelled):
+        spelled = "{}-{}-{} {}:{}:{}".format(*parts.groups())
     if elapsed := ELAPSED.fullmatch(spelled):
         days, hours, minutes, rest = (float((part or "0").replace(",", ".")) for part in elapsed.groups())
         is_hours_and_minutes = not elapsed[2] and elapsed[4].isdecimal()

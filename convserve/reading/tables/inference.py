@@ -7,6 +7,7 @@ import numpy as np
 from convserve.errors import InputError, LayoutError, shorten, some
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.cells import UNDECODABLE, is_missing, is_number, numbers, text
+from convserve.reading.tables.clock import UNIX_TIME
 from convserve.reading.tables.layout import Layout, assign_roles, guess_label, holds_text, listing, split_into_channels
 from convserve.reading.tables.table import Table, not_utf8
 from convserve.store.contract import Column, Columns, RowMeaning
@@ -55,10 +56,12 @@ def _check_features(table: Table, layout: Layout) -> None:
     rises, falls = (steps > 0).sum(axis=0), (steps < 0).sum(axis=0)
     # An id never falls. A clock falls only where a new recording begins.
     climbing = np.flatnonzero(((falls == 0) & (rises >= 3)) | (rises > 0.85 * len(steps)))
-    is_one_of_few = len(climbing) <= min(3, len(layout.features) - 1)
-    if len(climbing) and is_one_of_few:
-        column = layout.features[climbing[0]]
-        raise LayoutError(f"{_sentence(table.column(column))} counts upwards, like an id or a time. {remedy}")
+    # A battery falls too, but only a clock does so at every step, or from a number as large as Unix time.
+    falling = np.flatnonzero((rises == 0) & (falls >= 3) & ((falls == len(steps)) | (values[0] > UNIX_TIME)))
+    for counting, way in ((climbing, "upwards"), (falling, "downwards")):
+        if 0 < len(counting) <= min(3, len(layout.features) - 1):
+            column = layout.features[counting[0]]
+            raise LayoutError(f"{_sentence(table.column(column))} counts {way}, like an id or a time. {remedy}")
 
 
 def _check_one_axis(table: Table, layout: Layout) -> None:

@@ -202,16 +202,14 @@ def _assign_clock_by_content(table: Table, layout: Layout, options: ReadOptions)
     taken = {layout.label, layout.time, layout.group, *layout.ids, *layout.features}
     spare = [column for column in range(min(table.width, JUDGED_COLUMNS)) if column not in taken]
     some_row = table.head.cells[len(table.head.cells) // 2]
-    dated = [c for c in spare if c < len(some_row) and not is_number(some_row[c]) and clock.holds_dates(table, c)]
+    worded = [column for column in spare if column < len(some_row) and not clock.is_plain_number(some_row[column])]
+    dated = [column for column in worded if clock.holds_dates(table, column)]
     if layout.time is not None and dated and not options.flags.time and not varies(table, layout.time):
         dated, layout.time = [layout.time, *dated], None  # It is the day, and another column has the clock.
+    has_row_per_step = options.windowed or (options.columns and options.columns.rows == "steps")
     if layout.time is None and dated:
         layout.time = max(dated, key=lambda column: len(set(map(str, table.head.cells[:, column]))))
-    elif (
-        layout.time is None
-        and layout.features
-        and (options.windowed or (options.columns and options.columns.rows == "steps"))
-    ):
+    elif layout.time is None and layout.features and has_row_per_step:
         layout.time = next((column for column in spare if clock.ticks_like_a_clock(table, column)), None)
     if layout.time is not None and dated and clock.holds_clock_times(table, layout.time):
         layout.date = next((c for c in dated if c != layout.time and not clock.holds_clock_times(table, c)), None)

@@ -18,9 +18,9 @@ from convserve.errors import InputError, LayoutError
 from convserve.items import Array, Item, Signal
 from convserve.limits import MIB
 from convserve.reading.options import ReadOptions
-from convserve.reading.pieces import PIECE_STEPS, joined, pieces
+from convserve.reading.recordings.pieces import PIECE_STEPS, joined, pieces
 from convserve.reading.tables import clock
-from convserve.reading.tables.cells import is_number, numbers, spelling, text
+from convserve.reading.tables.cells import numbers, spelling, text
 from convserve.reading.tables.layout import COUNTER, GROUPED, Layout, key
 from convserve.reading.tables.table import Block, EmptyRowError, Places, Table
 from convserve.store.contract import SignalContract
@@ -78,9 +78,7 @@ def _recording_items(
     if isinstance(contract, SignalContract) and contract.windows and not options.labelled:
         for first_step, arrays in pieces(parts, contract, pace):
             yield log.item(item, Steps(*arrays), step, first_step)
-    elif isinstance(contract, SignalContract) and recording.length / pace >= contract.lengths.stop * (
-        1 if pace == 1 else 2
-    ):
+    elif isinstance(contract, SignalContract) and _is_too_long(recording, contract, pace):
         start = log.item(item, head[0], step)
         error = InputError(
             f"The recording from {start.value.locate(-1, 0)} has the shape "
@@ -92,6 +90,11 @@ def _recording_items(
         yield from _stretches(log, _joined(list(parts)), item, step, options.windowed)
     else:
         yield log.item(item, _joined(list(parts)), step)
+
+
+def _is_too_long(recording: Recording, contract: SignalContract, pace: float) -> bool:
+    """At another rate the length is only an estimate, and the preprocessor decides what is near the limit."""
+    return recording.length / pace >= contract.lengths.stop * (1 if pace == 1 else 2)
 
 
 def _stretches(log: "_Log", steps: Steps, item: Item, step: float | None, is_windowed: bool) -> Iterator[Item]:
@@ -122,7 +125,8 @@ class _Log:
         self._table, self._layout, self.places = table, layout, Places(table, layout.features)
         self._cell_columns = layout.kept + ([] if layout.time is None else [layout.time])
         self._word_columns = [column for column in (layout.label, layout.group, *layout.ids) if column is not None]
-        self._has_dates = layout.time is not None and not any(map(is_number, table.head.cells[:20, layout.time]))
+        first_times = () if layout.time is None else table.head.cells[:20, layout.time]
+        self._has_dates = layout.time is not None and not any(map(clock.is_plain_number, first_times))
         self._lacks_days = self._has_dates and layout.date is None and clock.holds_clock_times(table, layout.time or 0)
         self._unreadable_times, self._time_travelled = np.zeros((2, 1 + self._has_dates))
 

@@ -1,91 +1,22 @@
 """Recordings that are spread over a file for each sensor, as Sensor Logger's, or for each channel, as UCI HAR's."""
 
-import posixpath
-import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from convserve.errors import InputError, some
-from convserve.items import Array, File, Item, Signal
+from convserve.items import Array, Item, Signal
+from convserve.reading.datasets.file_sets import LABELS, SUBJECTS, FileSet
+from convserve.reading.datasets.label_lists import all_rows
 from convserve.reading.options import ReadOptions, TableFlags
 from convserve.reading.tables.cells import text
 from convserve.reading.tables.clock import GAP
-from convserve.reading.tables.delimited import rows_of_text
 from convserve.reading.tables.layout import GROUPED, key
 from convserve.reading.tables.table import Block, Table
 from convserve.store.contract import Columns
 
-SUFFIXES = (".csv", ".tsv", ".txt")
-SENSOR = re.compile(r"(total|linear|user|body)?_?(acc(el\w*)?|gyr\w*|mag(n\w*)?|gravity|orientation|rotation\w*)", re.I)
-LABELS, SUBJECTS = re.compile(r"y|labels?|targets?"), re.compile(r"subjects?|users?|groups?")
-CLASS_NAMES = re.compile(r"(activity|class)_(labels|names)")
 Read = Callable[[Item, ReadOptions], Iterator[Item]]
-
-
-class FileSet(NamedTuple):
-    """The files that are read as one, each under its name without the split and the ending."""
-
-    members: dict[str, Item]
-    labels: Item | None = None
-    subjects: Item | None = None
-    class_names: Item | None = None
-
-
-def in_sets(files: list[Item], options: ReadOptions, neighbours: list[Item] | None = None) -> list[Item]:
-    """Put one item in the place of each folder's set. What else lies in such a folder is no sample."""
-    folders: dict[str, dict[str, Item]] = defaultdict(dict)
-    for file in neighbours or files:
-        if type(file.value) is File and file.id.lower().endswith(SUFFIXES):
-            folders[posixpath.dirname(file.id)][_name(file.id)] = file
-    chosen = {posixpath.dirname(file.id) for file in files}
-    sets = {folder: found for folder in folders if folder in chosen and (found := _set(folder, folders, options))}
-    beside_sets = {posixpath.dirname(found.labels.id) for found in sets.values() if found.labels}
-    gathered: dict[str, Item] = {}
-    for file in files:
-        folder = posixpath.dirname(file.id)
-        if folder in sets:
-            gathered.setdefault(f"{folder}/", replace(file, id=folder or ".", value=sets[folder]))
-        elif folder not in beside_sets:
-            gathered[f"{len(gathered)}\0"] = file
-    return list(gathered.values())
-
-
-def is_label_file(path: str) -> bool:
-    return bool(LABELS.fullmatch(key(_name(path))))
-
-
-def _name(path: str) -> str:
-    return re.sub(r"(?i)[-_ ](train|test|val)\w*$", "", posixpath.splitext(posixpath.basename(path))[0])
-
-
-def _set(folder: str, folders: dict[str, dict[str, Item]], options: ReadOptions) -> FileSet | None:
-    def nearest(pattern: re.Pattern[str], levels: int) -> Item | None:
-        above = ["/".join(folder.split("/")[:-level]) if level else folder for level in range(levels)]
-        files = (file for path in above for name, file in folders.get(path, {}).items() if pattern.fullmatch(key(name)))
-        return next(files, None)
-
-    asides = (LABELS, SUBJECTS, CLASS_NAMES)
-    files = {name: file for name, file in folders[folder].items() if not any(p.fullmatch(key(name)) for p in asides)}
-    labels = nearest(LABELS, 2) if next(iter(folders[folder].values())).label is None else None
-    if options.contract:
-        wanted = options.columns.files if options.columns else ()
-        by_key = {key(name): file for name, file in files.items()}
-        members = {name: by_key[key(name)] for name in wanted if key(name) in by_key}
-    else:
-        sensors = {name: file for name, file in files.items() if SENSOR.fullmatch(name) and "uncalib" not in key(name)}
-        members = files if labels else sensors
-        has_channels_below = any(
-            posixpath.dirname(other) == folder and len(folders[other]) > 1
-            for other in folders
-            if labels and other != folder
-        )
-        if has_channels_below or (len(members) < 2 and not labels):
-            return None
-    return FileSet(members, labels, nearest(SUBJECTS, 2), nearest(CLASS_NAMES, 3)) if members else None
 
 
 def read_set(files: FileSet, item: Item, options: ReadOptions, read: Read) -> Iterator[Item]:
@@ -109,9 +40,8 @@ def _samples(channels: dict[str, list[Item]], files: FileSet, item: Item, option
     labels, subjects = (_lines(file) if file and options.labelled else None for file in (files.labels, files.subjects))
     counts = {name: len(rows) for name, rows in [*channels.items(), ("labels", labels), ("subjects", subjects)] if rows}
     if len(set(counts.values())) > 1:
-        raise InputError(
-            f"The files differ in their numbers of rows: {some([f'{n}: {c}' for n, c in counts.items()])}."
-        )
+        found = [f"{name}: {count}" for name, count in counts.items()]
+        raise InputError(f"The files differ in their numbers of rows: {some(found)}.")
     class_names = {row[0]: " ".join(row[1:]) for row in _lines(files.class_names)} if files.class_names else {}
     columns = Columns(rows="samples", features=tuple(channels), files=tuple(channels))
     for index, rows in enumerate(zip(*channels.values(), strict=True)):
@@ -121,6 +51,8 @@ def _samples(channels: dict[str, list[Item]], files: FileSet, item: Item, option
         if subjects:
             sample.group = GROUPED + subjects[index][-1]
         sample.error = next((row.error.at(row.id) for row in rows if row.error), None)
+        if not sample.error and any(type(row.value) is not Signal for row in rows):
+            sample.error = InputError("Each file must be a table with a row for each sample.")
         if not sample.error and len({row.value.values.shape for row in rows}) > 1:
             sample.error = InputError("Its rows differ in length from file to file.")
         if not sample.error:
@@ -131,8 +63,7 @@ def _samples(channels: dict[str, list[Item]], files: FileSet, item: Item, option
 
 
 def _lines(file: Item) -> list[list[str]]:
-    with file.value.open() as stream:
-        rows = [row for row in rows_of_text(stream, file.id) if row]
+    rows = all_rows(file)
     has_header = len(rows) > 1 and any(pattern.fullmatch(key(rows[0][-1])) for pattern in (LABELS, SUBJECTS))
     return rows[has_header:]
 
@@ -141,11 +72,14 @@ def _on_one_clock(sensors: dict[str, list[Item]]) -> Table:
     """Bring every sensor to the first one's moments, over the time that they all cover."""
     signals: dict[str, Signal] = {}
     for name, items in sensors.items():
-        if items[0].error or len(items) > 1:
-            raise (items[0].error or InputError("It holds several recordings, and must hold one.")).at(items[0].id)
+        for item in items:
+            if item.error:
+                raise item.error.at(item.id)
+        if len(items) != 1 or type(items[0].value) is not Signal:
+            raise InputError(f"The file for {name} must be a table of one recording.")
         signals[name] = items[0].value
     names = [
-        f"{name}.{column}"
+        f"{name}.{column}" if len(signals) > 1 else str(column)
         for name, signal in signals.items()
         for column in (signal.columns.features if signal.columns else range(len(signal.values)))
     ]
@@ -153,10 +87,8 @@ def _on_one_clock(sensors: dict[str, list[Item]]) -> Table:
     if len(clocks) == len(signals):
         start, end = max(np.nanmin(clock) for clock in clocks), min(np.nanmax(clock) for clock in clocks)
         moments = clocks[0][(clocks[0] >= start) & (clocks[0] <= end)]
-        names, columns = (
-            ["time", *names],
-            [moments, *(row for signal in signals.values() for row in _at(signal, moments))],
-        )
+        names = ["time", *names]
+        columns = [moments, *(row for signal in signals.values() for row in _at(signal, moments))]
     elif len({signal.values.shape[1] for signal in signals.values()}) == 1:
         columns = [row for signal in signals.values() for row in signal.values]
     else:

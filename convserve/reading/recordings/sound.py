@@ -14,7 +14,7 @@ import numpy as np
 from convserve.errors import InputError, LayoutError, missing_extra
 from convserve.items import Array, Item, Signal
 from convserve.reading.options import ReadOptions
-from convserve.reading.pieces import pieces
+from convserve.reading.recordings.pieces import pieces
 from convserve.reading.tables.layout import listed
 from convserve.store.contract import Columns, SignalContract
 

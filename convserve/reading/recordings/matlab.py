@@ -36,7 +36,8 @@ def read_matlab(content: bytes, item: Item, options: ReadOptions) -> Iterable[It
     largest = max(value.size for value in arrays.values())
     wanted = listed(options.flags.channels) or list(map(str, options.columns.features if options.columns else ()))
     if any(value.ndim > 1 and value.size == largest for value in arrays.values()):
-        return _matrix(arrays, item, replace(options, flags=replace(options.flags, rate=rate)))
+        items = _matrix(arrays, item, replace(options, flags=replace(options.flags, rate=rate)))
+        return (_with_rate(found, rate) for found in items) if rates and options.contract is None else items
     vectors = {name: value for name, value in arrays.items() if 2 * value.size > largest and value.ndim == 1}
     if len(vectors) == 1 and len(wanted) <= 1 and not (options.flags.channels and options.contract is None):
         return [replace(item, value=Signal(next(iter(vectors.values()))[None], rate=rate))]
@@ -60,6 +61,14 @@ def _matrix(arrays: dict[str, Array], item: Item, options: ReadOptions) -> Itera
     if labels:
         return with_labels(arrays[matrices[0]], arrays[labels[0]], item, options)
     return read_array(arrays[matrices[0]], item, options)
+
+
+def _with_rate(item: Item, rate: float | None) -> Item:
+    """A bare array would lose the file's rate. With no model to ask, the shorter axis has the channels."""
+    if isinstance(item.value, np.ndarray) and item.value.ndim <= 2:
+        values = np.atleast_2d(item.value)
+        item.value = Signal(values if len(values) <= values.shape[1] else values.T, rate=rate)
+    return item
 
 
 def _column_names(variables: list[str], wanted: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ from convserve.reading.tables.delimited import text_lines
 from convserve.reading.tables.table import not_utf8
 
 
-def read_ts(stream: IO[bytes], item: Item, _: ReadOptions) -> Iterator[Item]:
+def read_ts(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[Item]:
     settings: dict[str, list[str]] = {}
     for number, line in enumerate(map(str.strip, text_lines(stream)), 1):
         if not line or line[0] in "#%":
@@ -39,5 +39,5 @@ def read_ts(stream: IO[bytes], item: Item, _: ReadOptions) -> Iterator[Item]:
         elif len(set(map(len, cells))) != 1:
             case.error = InputError(f"The channels on line {number} differ in length.")
         else:
-            case.value = Signal(numbers(np.array(cells, object), decimal_comma=False))
+            case.value = Signal(numbers(np.array(cells, object), decimal_comma=False), rate=options.flags.rate)
         yield case

@@ -1,0 +1,1 @@
+"""Readers for the files that hold sound, vibration and motion."""
