@@ -2,8 +2,9 @@
 
     python -m benchmarks.accuracy DATA [--seeds 0 1 2] [--only mnist ucr/Coffee ...] [--flags='--arch lenet']
 
-DATA holds any of mnist/, fashion-mnist/, cifar10/{train,test}/CLASS/, ucr/SET/, uea/SET/ and
-recordings/{spoken-digits,bearings,watch}/{train,test}/. Recordings also get a simple baseline.
+DATA holds any of mnist/, fashion-mnist/, cifar10/{train,test}/CLASS/, ucr/SET/, uea/SET/,
+photos/SET/{train,test}/CLASS/ and recordings/{spoken-digits,bearings,watch}/{train,test}/. Photos and recordings also
+get a simple baseline.
 """
 
 import argparse
@@ -16,6 +17,11 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+
+import convserve
+from convserve.predictor import Predictor
+
+from . import frozen_features
 
 CONVSERVE = [sys.executable, "-m", "convserve"]
 RECORDINGS: dict[str, dict[str, Any]] = {
@@ -33,12 +39,42 @@ def measure(data: Path, seed: int, flags: list[str], label: list[str]) -> tuple[
         subprocess.run(train, cwd=home, check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - start
         evaluate = [*CONVSERVE, "evaluate", "m", data, "--json", *label]
-        return json.loads(subprocess.check_output(evaluate, cwd=home)), seconds
+        result = json.loads(subprocess.check_output(evaluate, cwd=home))
+        if data.parent.name == "photos":
+            result |= milliseconds(Path(home, "model_store"), sorted(data.glob("test/*/*"))[::4])
+        return result, seconds
 
 
 def baseline(data: Path, options: dict[str, Any]) -> str:
     command = [sys.executable, "-m", "benchmarks.signal_baseline", str(data), json.dumps(options)]
     return subprocess.check_output(command, text=True).strip()
+
+
+def milliseconds(store: Path, files: list[Path]) -> dict[str, float]:
+    """Take the median for one picture at a time on one core: of the model alone, and with decoding and resizing."""
+    predictor = Predictor(convserve.load("m", store).bundle, device="cpu", threads=1)
+    sample = predictor.bundle.manifest.probe.inputs(predictor.contract.shape, 1)
+    times = []
+    for content in map(Path.read_bytes, files):
+        start = time.perf_counter()
+        predictor.engine(sample)
+        middle = time.perf_counter()
+        predictor.predict(content)
+        times.append((middle - start, time.perf_counter() - middle))
+    model, whole = (1000 * statistics.median(column) for column in zip(*times, strict=True))
+    return {"model_ms": model, "whole_ms": whole}
+
+
+def photo_table(sets: list[Path], seeds: list[int], flags: list[str]) -> None:
+    print("| Photos | Accuracy, % | By seed | Frozen features, % | Seconds by seed | ms an image | With decoding |")
+    print("|---|---|---|---|---|---|---|")
+    for data in sets:
+        results, seconds = zip(*(measure(data, seed, flags, []) for seed in seeds), strict=True)
+        scores = [100 * result["accuracy"] for result in results]
+        cells = [data.name, spread(scores), " ".join(f"{score:.2f}" for score in scores)]
+        cells += [f"{100 * frozen_features.accuracy(data):.2f}", " ".join(f"{each:.0f}" for each in seconds)]
+        cells += [f"{statistics.median(result[key] for result in results):.1f}" for key in ("model_ms", "whole_ms")]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def spread(values: list[float]) -> str:
@@ -56,6 +92,11 @@ def main() -> None:
     sets = [root / name for name in ("mnist", "fashion-mnist", "cifar10", *RECORDINGS)] + sorted(
         root.glob("u[ce][ra]/*")
     )
+    photos = [data for data in root.glob("photos/*/") if f"photos/{data.name}".startswith(tuple(arguments.only))]
+    if photos:
+        photo_table(sorted(photos), arguments.seeds, shlex.split(arguments.flags))
+        if all(prefix.startswith("photos") for prefix in arguments.only):
+            return
     archives: dict[str, list[list[float]]] = {}
     print("| Set | Accuracy, % | By seed | Calibration error, % | Longest run, s | Baseline, % |")
     print("|---|---|---|---|---|---|")
