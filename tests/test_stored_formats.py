@@ -50,3 +50,11 @@ def test_stored_checkpoints_with_front_ends(name, tmp_path):
     convserve.training.export(folder / name, name, tmp_path)
     answer = convserve.load(name, tmp_path).predict(1 + np.sin(np.arange(192) ** 1.2).reshape(3, 64))
     assert answer == pytest.approx(json.loads((folder / "answers.json").read_text())[name], rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize("name", ["frozen", "tuned"])
+def test_a_stored_checkpoint_with_a_backbone(name, tmp_path):
+    folder = STORED / "format-1/backbone"
+    convserve.training.export(folder / name, name, tmp_path)
+    answer = convserve.load(name, tmp_path).predict(STORED / "format-1/preprocessing-2/large.jpg")
+    assert_same(answer, json.loads((folder / "answers.json").read_text())[name])

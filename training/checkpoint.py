@@ -18,7 +18,7 @@ from convserve.store.contract import Contract, Stored
 from convserve.store.manifest import checksum, read_stored
 from convserve.store.storage import write_durably
 
-from .networks.backbones import Backbone
+from .networks.backbones import Backbone, features_of
 from .networks.layers import Layer, build
 from .networks.network import Network
 
@@ -96,7 +96,8 @@ def _lock(folder: Path, held: ExitStack) -> bool:
 def save(folder: Path, checkpoint: Checkpoint, network: Network, extras: Tensors) -> None:
     """The JSON names its tensors and is replaced last, so a kill at any moment leaves a whole checkpoint."""
     content = to_safetensors(network.as_stored().state_dict(prefix="network.") | extras)
-    checkpoint = checkpoint.model_copy(update={"tensors_checksum": checksum(content)})
+    backbone = features_of(network).backbone if network.is_pretrained else None
+    checkpoint = checkpoint.model_copy(update={"tensors_checksum": checksum(content), "backbone": backbone})
     write_durably(folder / checkpoint.tensors_file, content)
     write_durably(folder / DESCRIPTION, checkpoint.model_dump_json(indent=2).encode())
     for file in folder.glob("?" * 12 + ".safetensors"):

@@ -140,9 +140,9 @@ class Run:
         how = self._options.model_dump(mode="json", exclude_none=True, exclude={"table", "group"})
         how |= {"torch": str(torch.__version__), "split_by": self._split.by}
         if pretrained := choice.pretrained:
-            backbone, network = pretrained.build(choice.backbone_sides, len(data.labels))
+            network = pretrained.build(choice.backbone_sides, len(data.labels))
             how |= {"arch": pretrained.origin.get("folder", how["arch"]), "backbone": pretrained.origin}
-            return Checkpoint(input=data.contract, labels=data.labels, backbone=backbone, training=how), network
+            return Checkpoint(input=data.contract, labels=data.labels, training=how), network
         how["arch"], layers = design(self._options, data.contract.shape, len(data.labels), nature_of(data))
         network = build(layers, data.contract.shape)
         if data.contract.kind == "signal":
@@ -202,7 +202,8 @@ class Run:
     def finish(self) -> None:
         """Held-out samples are worth more as training data if they are few, or may be whole recordings or people."""
         contract, held = self._data.contract, len(self._split.validation)
-        if 0 < held < LEAST_SAMPLES:
+        is_fine_tuned = self._transfer and self._transfer.is_fine_tuned  # A second round would add a third to its time.
+        if 0 < held < LEAST_SAMPLES and not is_fine_tuned:
             self._console.print("Too few samples were held out to calibrate on. Finishing on all the data.")
             self._finish_on_all()
         elif held and isinstance(contract, SignalContract):

@@ -78,7 +78,7 @@ class Trainer:
         is_channels_last = lesson.draws_pictures and options.optimizer != "lbfgs"
         self._layout = torch.channels_last if is_channels_last else torch.contiguous_format
         self._network, self._layers, self._draw = network, lesson.layers.to(memory_format=self._layout), lesson.draw
-        self._trains_batch_norms = not network.is_pretrained
+        self._is_pretrained = network.is_pretrained
         # Rare classes count for more, but not so much that a few of their samples steer the whole network.
         weights = y.bincount().clamp(min=1).rsqrt()
         self._weights = weights / weights[y].mean()
@@ -86,8 +86,7 @@ class Trainer:
         kind = OPTIMISERS[options.optimizer]
         is_cnn1d = options.arch == "cnn1d"  # small and normalised, it takes larger steps
         self._peak_rate = options.lr or kind.learning_rate * (2 if is_cnn1d and options.optimizer == "adamw" else 1)
-        free = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        self._new_optimiser = partial(kind.build, free, self._peak_rate)
+        self._new_optimiser = partial(kind.build, list(network.parameters()), self._peak_rate)
         self._optimiser = self._new_optimiser()
         usual_batch = (128 if len(x) > 20_000 else 64) if is_image else 32
         self.batches = min(math.ceil(len(x) / (options.batch_size or max(usual_batch, kind.least_batch))), len(x) // 2)
@@ -116,9 +115,10 @@ class Trainer:
             is_hard = 1 - sum(late) / len(late) > HARD_ERROR
             if self._may_extend and is_hard and self.epoch == math.ceil(self._first_quarter):
                 self.epochs *= 2
-            is_unsettled = self._trains_batch_norms and self.epochs * self.batches < SETTLING_STEPS
+            # Fine-tuning's batches are so small that the last few would set the running statistics by chance.
+            is_unsettled = self._is_pretrained or self.epochs * self.batches < SETTLING_STEPS
             if self.epoch == self.epochs and is_unsettled:
-                batches = torch.randperm(len(self._x)).tensor_split(self.batches)
+                batches = torch.randperm(len(self._x)).tensor_split(self.batches)[:SETTLING_STEPS]
                 update_bn((self._x[batch] for batch in batches), self._network)
             self._network.eval()
             yield Step(loss, accuracy, True)

@@ -1,9 +1,8 @@
-"""Learning from a pretrained body: a head on its frozen features, or on those of a fine-tuned copy if that is better.
+"""Learning from a pretrained body: a head on its frozen features, or a fine-tuned copy if that does as well.
 
 Counts set the amount of work, never the clock, so a run repeats.
 """
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,11 +25,11 @@ from ..data.augment import change_photos
 from ..data.dataset import Dataset
 from ..data.split import HELD_OUT, Split
 from ..exporting import torchscript
-from ..networks.backbones import Features
+from ..networks.backbones import features_of
 from ..networks.network import Network
 from ..options import Options
 from ..progress import tracked
-from .calibration import best_temperature
+from .calibration import best_temperature, scale_logits
 from .discriminant import NEVER, Discriminant, Views
 from .optimisers import OPTIMISERS
 
@@ -40,8 +39,10 @@ RIDGES = (2, 0.4, 0.08)  # These suit up to 1,000 pictures, and shrink beyond.
 CLEAR_GAIN = 0.95  # The more elaborate of two choices must bring the loss below this share of the other's.
 CLEAR_HARM = 0.02  # Changed views are dropped if they cost this much accuracy on pictures as they are.
 LEAST_TO_JUDGE = 20  # Fewer held-out pictures cannot tell whether fine-tuning helped.
-TUNED_SHARE = 0.25  # of the body's weight tensors, from its end
-TUNING_PICTURES, TUNING_BATCH, TUNING_RATE = 1100, 8, 1 / 10  # The rate is a share of the optimiser's usual one.
+TUNING_PICTURES, TUNING_BATCH = 1600, 16
+TUNING_RATE, TUNING_RATE_WITHOUT_BATCH_NORM = 1 / 6, 1 / 60  # These are shares of the optimiser's usual rate.
+SMALL_SET, SMALL_SET_SCALE = 1000, 5 / 7  # A small set gains more from twice the steps than from twice the pixels.
+TIE = 0.05  # Within this loss of the frozen network, the tuned one wins, since it bears new conditions better.
 HEAVIEST_ON_A_CPU = 2.5e9  # multiply-adds a picture
 
 
@@ -76,41 +77,31 @@ class Transfer:
         """Return the better network, with its head. `tune` must train a network's free weights by gradient descent."""
         self._console.print("Fitting a head to the frozen features.")
         features = self._features(frozen)
-        overall_width = _overall_width(frozen, self._batch(np.arange(1)))
-        trial = self._cross_validate(features, overall_width)
+        trial = self._cross_validate(features, _overall_width(frozen, self._batch(np.arange(1))))
         self.out_of_fold = (trial.logits[: len(self._data.items)] / trial.temperature).softmax(1).numpy()
-        self._adopt(frozen, self._discriminant(features, trial.setting), trial.setting, trial.temperature)
-        if reason := self._reason_not_to_tune(frozen, trial):
+        discriminant, ridge = self._discriminant(features, trial.setting), trial.setting.ridge
+        self._set_head(frozen, *discriminant.linear(ridge, HELD_OUT), trial.temperature)
+        self._head_of_all = *discriminant.linear(ridge), trial.temperature
+        del features, discriminant
+        if reason := self._reason_not_to_tune(frozen):
             self._console.print(f"The backbone stays frozen: {reason}.")
             return frozen
 
-        tuned = copy.deepcopy(frozen)
-        teacher = trial.setting._replace(width=overall_width, ridge=RIDGES[0])
-        weight, bias = self._discriminant(features, teacher).linear(teacher.ridge, HELD_OUT)
-        self._set_head(tuned, weight, bias, 2 * trial.temperature)
-        del features
-        self._fine_tune(tuned, trial.setting, tune)
-        features = self._features(tuned)
-        discriminant = self._discriminant(features, trial.setting)
-        held = self._judged(trial.setting) & (self._folds == HELD_OUT)
-        weight, bias = discriminant.linear(trial.setting.ridge, HELD_OUT)
-        loss, temperature = _calibrated(features[held, : trial.setting.width] @ weight.T + bias, self._targets[held])
-        frozen_loss, _ = _calibrated(trial.logits[held], self._targets[held])
-        self.is_fine_tuned = loss < CLEAR_GAIN * frozen_loss
+        self._console.print("Fine-tuning a copy of the backbone.")
+        tuned = self._copy_to_tune(frozen, trial.setting)
+        tune(tuned, self._tuning_options(tuned, trial.setting))
+        frozen_loss, _ = self._held_out_loss(frozen, trial.setting)
+        loss, temperature = self._held_out_loss(tuned, trial.setting)
+        self.is_fine_tuned = loss < frozen_loss + TIE
         self._console.print(
             f"Held-out loss is {frozen_loss:.3f} frozen and {loss:.3f} fine-tuned. "
             f"Keeping the {'fine-tuned' if self.is_fine_tuned else 'frozen'} backbone."
         )
-        if self.is_fine_tuned:
-            self._adopt(tuned, discriminant, trial.setting, temperature)
+        scale_logits(tuned.head, 1 / temperature)
         return tuned if self.is_fine_tuned else frozen
 
-    def finish_on_all(self, network: Network) -> None:
-        self._set_head(network, *self._head_of_all)
-
-    def _adopt(self, network: Network, discriminant: Discriminant, setting: Setting, temperature: float) -> None:
-        self._set_head(network, *discriminant.linear(setting.ridge, HELD_OUT), temperature)
-        self._head_of_all = *discriminant.linear(setting.ridge), temperature
+    def finish_on_all(self, frozen: Network) -> None:
+        self._set_head(frozen, *self._head_of_all)
 
     @torch.no_grad()
     def _set_head(self, network: Network, weight: Tensor, bias: Tensor, temperature: float) -> None:
@@ -123,7 +114,7 @@ class Transfer:
         return torch.from_numpy(self._data.samples[self._pictures[rows]]).to(self._device)
 
     def _features(self, network: Network) -> Tensor:
-        torch.manual_seed(self._options.seed)  # The frozen and the tuned network see the same changes.
+        torch.manual_seed(self._options.seed)
         features = torch.empty(len(self._pictures), network.head.in_features)
         batches = torch.arange(len(features)).tensor_split(math.ceil(len(features) / PICTURES_AT_ONCE))
         with _extractor(network, self._batch(np.arange(1))) as extract:
@@ -174,33 +165,54 @@ class Transfer:
         rows = self._split.training
         return float((trial.logits[rows].argmax(1) == self._targets[rows]).float().mean())
 
-    def _reason_not_to_tune(self, network: Network, trial: Trial) -> str | None:
+    def _reason_not_to_tune(self, network: Network) -> str | None:
         if len(self._split.validation) < LEAST_TO_JUDGE:
             return f"fewer than {LEAST_TO_JUDGE} pictures are held out to judge fine-tuning by"
         if self._options.epochs:
             return None
-        if (trial.logits.argmax(1) == self._targets)[self._judged(trial.setting)].all():
-            return "its head makes no mistake out of fold"
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             network(self._batch(np.arange(1)))
         if self._device.type == "cpu" and counter.get_total_flops() / 2 > HEAVIEST_ON_A_CPU:
             return "it is slow to fine-tune on a CPU. To try that anyway, give --epochs"
         return None
 
-    def _fine_tune(self, network: Network, setting: Setting, tune: Callable[[Network, Options], None]) -> None:
-        """The head stays as it is, so that the body learns to suit it."""
-        tensors = list(network.body.parameters())
-        network.requires_grad_(False)
-        for tensor in tensors[-math.ceil(TUNED_SHARE * len(tensors)) :]:
-            tensor.requires_grad_(True)
-        told = self._options
+    def _copy_to_tune(self, frozen: Network, setting: Setting) -> Network:
+        """It needs no grid, since a body that learns can put the layout into its own features."""
+        backbone, told = features_of(frozen).backbone, self._options
+        is_small_set = len(self._split.training) < SMALL_SET and not (told.epochs or told.size)
+        can_shrink = "img_size" not in backbone.arguments and min(backbone.sides) >= 160
+        scale = SMALL_SET_SCALE if is_small_set and can_shrink and self._device.type == "cpu" else 1
+        sides = tuple(round(side * scale) for side in backbone.sides)
+        changes = {"sides": sides, "has_grid": False, "evens_light": setting.is_augmented}
+        tuned = backbone.model_copy(update=changes).build(len(self._data.labels))
+        tuned.normalise.load_state_dict(frozen.normalise.state_dict())
+        tuned.body.load_state_dict(frozen.body.state_dict())
+        for parameter in tuned.head.parameters():
+            nn.init.zeros_(parameter)  # The first steps of a random head would undo what the body knows.
+        return tuned.to(self._device)
+
+    def _tuning_options(self, network: Network, setting: Setting) -> Options:
+        told, has_batch_norm = self._options, any(isinstance(module, nn.BatchNorm2d) for module in network.modules())
+        share = TUNING_RATE if has_batch_norm else TUNING_RATE_WITHOUT_BATCH_NORM
         plan = {
             "epochs": told.epochs or max(2, round(TUNING_PICTURES / len(self._split.training))),
             "batch_size": told.batch_size or TUNING_BATCH,
-            "lr": told.lr or TUNING_RATE * OPTIMISERS[told.optimizer].learning_rate,
+            "lr": told.lr or share * OPTIMISERS[told.optimizer].learning_rate,
             "augment": setting.is_augmented,
         }
-        tune(network, told.model_copy(update=plan))
+        return told.model_copy(update=plan)
+
+    @torch.no_grad()
+    def _held_out_loss(self, network: Network, setting: Setting) -> tuple[float, float]:
+        """Return the loss and the temperature on the held-out pictures, as they are and changed."""
+        torch.manual_seed(self._options.seed)  # Both networks see the same changes.
+        held, logits, targets = self._split.validation, [], []
+        for rows in np.array_split(held, math.ceil(len(held) / TUNING_BATCH)):
+            x = self._batch(rows)
+            for view in [x, change_photos(x)] if setting.is_augmented else [x]:
+                logits.append(network(view.contiguous(memory_format=torch.channels_last)).cpu())
+                targets.append(self._targets[rows])
+        return best_temperature(torch.cat(logits), torch.cat(targets))
 
 
 @contextmanager
@@ -222,8 +234,7 @@ def _extractor(network: Network, example: Tensor) -> Iterator[Callable[[Tensor],
 
 @torch.no_grad()
 def _overall_width(network: Network, x: Tensor) -> int:
-    body = next(module for module in network.body if isinstance(module, Features))
-    return body.overall_and_placed(network.normalise(x))[0].shape[1]
+    return features_of(network).overall_and_placed(network.normalise(x))[0].shape[1]
 
 
 def _calibrated(logits: Tensor, targets: Tensor) -> tuple[float, float]:

@@ -1,7 +1,7 @@
 """A timm model as the body of a network."""
 
 import math
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field, JsonValue, PositiveInt
@@ -14,6 +14,7 @@ from .network import Network, Part
 
 GRID = 3
 GRID_FEATURES = 2048  # a stage with many channels gets a coarser grid
+FAINTEST_CONTRAST = 0.1  # in normalised units; a blank picture must not have its noise blown up
 
 
 class Backbone(Stored):
@@ -23,6 +24,8 @@ class Backbone(Stored):
     arguments: dict[str, JsonValue]
     sides: tuple[PositiveInt, PositiveInt]  # other input is resized to these
     stages: tuple[str, ...]  # the modules whose feature maps are features too
+    has_grid: bool = True
+    evens_light: bool = False  # Every picture is brought to one brightness and contrast.
 
     def build(self, classes: int) -> Network:
         import timm  # It takes a second, which other networks should not pay.
@@ -43,22 +46,25 @@ class Features(nn.Module):
 
     def __init__(self, model: nn.Module, backbone: Backbone) -> None:
         super().__init__()
-        self.model, self._backbone = model, backbone
+        self.model, self.backbone = model, backbone
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat(self.overall_and_placed(x), 1)
 
     def overall_and_placed(self, x: torch.Tensor) -> list[torch.Tensor]:
         """Return the features of the whole picture, followed by the grid of each stage."""
-        if x.shape[2:] != self._backbone.sides:
-            x = functional.interpolate(x, self._backbone.sides, mode="bilinear")
-        own, maps = run_with_stages(self.model, self._backbone.stages, x)
+        if x.shape[2:] != self.backbone.sides:
+            x = functional.interpolate(x, self.backbone.sides, mode="bilinear")
+        if self.backbone.evens_light:
+            x = x - x.mean((1, 2, 3), keepdim=True)
+            x = x / (x.square().mean((1, 2, 3), keepdim=True) + FAINTEST_CONTRAST**2).sqrt()
+        own, maps = run_with_stages(self.model, self.backbone.stages, x)
         overall = torch.cat([own, *(stage.mean((2, 3)) for stage in maps.values())], 1)
-        return [overall, *map(_on_a_grid, maps.values())]
+        return [overall, *map(_on_a_grid, maps.values())] if self.backbone.has_grid else [overall]
 
-    def train(self, mode: bool = True) -> Self:
-        """Batch norms keep the statistics of pretraining, which a few small batches would only spoil."""
-        return super().train(False)
+
+def features_of(network: Network) -> Features:
+    return next(module for module in network.body if isinstance(module, Features))
 
 
 def earlier_stages(model: Any, sides: tuple[int, int]) -> tuple[str, ...]:

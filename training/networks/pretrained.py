@@ -63,7 +63,7 @@ class Pretrained:
         longer = SIDE_STEP * (side**2 // shorter // SIDE_STEP)
         return (shorter, longer) if doublings > 0 else (longer, shorter)
 
-    def build(self, sides: tuple[int, int], classes: int) -> tuple[Backbone, Network]:
+    def build(self, sides: tuple[int, int], classes: int) -> Network:
         arguments = self.config.get("model_args", {}) | ({"img_size": list(sides)} if self._takes_one_size else {})
         try:
             model = self._loaded(arguments)
@@ -83,7 +83,7 @@ class Pretrained:
             ) from error
         described = self.config["pretrained_cfg"]
         network.normalise.set(described["mean"], described["std"])
-        return backbone, network
+        return network
 
     def _loaded(self, arguments: dict[str, Any]) -> nn.Module:
         headless: dict[str, Any] = arguments | {"num_classes": 0}

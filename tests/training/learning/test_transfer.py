@@ -189,19 +189,19 @@ def test_light_is_left_alone_where_it_is_the_class(cli, backbone, tmp_path):
     assert "none are made" in cli("train", data, "--name", "m", "--arch", backbone)[1]
 
 
-@pytest.mark.parametrize(("gain", "is_kept"), [(0, False), (np.inf, True)])
-def test_the_held_out_loss_decides_on_fine_tuning(trained, many_photos, backbone, monkeypatch, gain, is_kept):
-    monkeypatch.setattr(transfer, "CLEAR_GAIN", gain)
-    result = trained(many_photos, arch=backbone, epochs=1, batch_size=64, augment=False)
+@pytest.mark.parametrize(("tie", "is_kept"), [(-np.inf, False), (np.inf, True)])
+def test_the_held_out_loss_decides_on_fine_tuning(trained, many_photos, backbone, monkeypatch, tmp_path, tie, is_kept):
+    monkeypatch.setattr(transfer, "TIE", tie)
+    result = trained(many_photos, arch=backbone, epochs=3, augment=False)
     saved = convserve.training.checkpoint.load(result.checkpoint)[1].body[0].model.state_dict()
     original = timm.create_model(f"local-dir:{backbone}", pretrained=True).state_dict()
     changed = [name for name in saved if not torch.equal(saved[name], original[name])]
     assert manifest(result).training["fine_tuned"] == bool(changed) == is_kept and result.validation.accuracy == 1
-    assert not any(name.startswith(("conv1", "layer1")) or "running" in name for name in changed)
+    assert best(convserve.load("m", tmp_path / "model_store").predict(many_photos / "down/0.jpg")) == "down"
 
 
 def test_resumed_fine_tuning_equals_unbroken(trained, many_photos, backbone, monkeypatch):
-    monkeypatch.setattr(transfer, "CLEAR_GAIN", np.inf)
+    monkeypatch.setattr(transfer, "TIE", np.inf)
     monkeypatch.setattr(run, "SAVE_EVERY_SECONDS", 0)
     go, step, epochs = (
         functools.partial(trained, many_photos, arch=backbone, epochs=2, batch_size=64),
