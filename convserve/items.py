@@ -60,6 +60,7 @@ class Span(NamedTuple):
     end_time: str = ""
     core: "Span | None" = None  # Where windows overlap, these are the two steps between which this one takes over.
     remainder: "Span | None" = None  # The last window has the steps that are left after it.
+    follows_gap: bool = False  # The clock paused between the window before and this one.
 
 
 @dataclass(slots=True)

@@ -100,9 +100,8 @@ class SignalPreprocessor(Preprocessor):
 
     def _wrong_shape(self, signal: Signal, values: Array) -> InputError:
         if signal.is_sound:
-            came = (
-                f"{len(values)} channel{'s' * (len(values) > 1)} of {values.shape[1] / (signal.rate or 1):.3g} seconds"
-            )
+            seconds = values.shape[1] / (signal.rate or 1)
+            came = f"{len(values)} channel{'s' * (len(values) > 1)} of {seconds:.3g} seconds"
             return InputError(f"The sound has {came}, but the model takes {self._contract.describe()}.")
         error = wrong_shape(values.shape, self._contract)
         return error.at(f"The recording from {signal.locate(-1, 0)}") if signal.locate else error
@@ -110,8 +109,12 @@ class SignalPreprocessor(Preprocessor):
     def _windows(self, item: Item, signal: Signal, timeline: Timeline) -> list[Item]:
         """Labelled windows begin anew after a gap. Others keep their grid, so that each answer's position is known."""
         steps, (length, stride) = timeline.values.shape[1], self._contract.window_at(timeline.pace)
-        windows = []
-        for first, last in pairwise([0, *([] if item.label is None else timeline.breaks()), steps]):
+        windows, breaks = [], timeline.breaks()
+        # Windows that do not overlap may all be sound on both sides of a gap.
+        after_gaps = {
+            -(-step // stride) * stride for step in breaks if stride >= length and not 0 < step % stride < length
+        }
+        for first, last in pairwise([0, *([] if item.label is None else breaks), steps]):
             if last - first < length:
                 error = ShortStretchError(
                     f"This stretch has {last - first} steps, and a window needs at least {length}. "
@@ -122,6 +125,8 @@ class SignalPreprocessor(Preprocessor):
                 span = timeline.span(start, start + length)
                 if (half_overlap := (length - stride) // 2) > 0:
                     span = span._replace(core=timeline.span(start + half_overlap - 1, start + half_overlap + 1))
+                if start in after_gaps:
+                    span = span._replace(follows_gap=True)
                 if start + stride + length > last > start + length:
                     span = span._replace(remainder=timeline.span(start + length, last))
                 windows.append(self._window(item, signal, timeline, span, is_one_of_many=steps > length))

@@ -30,6 +30,8 @@ class Timeline:
             self.values = with_short_runs_filled(values, contract.fill)
             if self._times is not None:
                 self._times = with_short_runs_filled(self._times[None], contract.fill)[0]
+        if self._times is not None and np.isinf(self._times).any():
+            self._times = np.where(np.isinf(self._times), np.nan, self._times)
         self._tick = 0.0 if self._times is None else tick_of(self._times)
         self.pace = contract.pace(signal.rate, signal.time_step)
         if self.pace != 1:

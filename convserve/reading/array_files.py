@@ -17,7 +17,7 @@ from convserve.reading.arrays import each_row, read_array
 from convserve.reading.datasets.splits import SPLIT_WORDS
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.cells import text
-from convserve.reading.tables.layout import listed
+from convserve.reading.tables.names import listed
 
 READ_BYTES = 1 << 24
 LABEL_KEY = re.compile(r"(?i)(.*_)?(y|labels?|targets?|class(es)?)(_.*)?")

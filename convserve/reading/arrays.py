@@ -75,7 +75,7 @@ def each_row(array: Any, item: Item, labels: Sequence[str | None], options: Read
     for start, rows in slices(array):
         for index, row in enumerate(rows, start):
             value = _at_rate(row, contract, rate) if rate and isinstance(contract, SignalContract) else row
-            yield Item(f"{item.id}:{index}", value, None, labels[index], place=(*item.place, index))
+            yield Item(item.id and f"{item.id}:{index}", value, None, labels[index], place=(*item.place, index))
 
 
 def slices(array: Any) -> Iterator[tuple[int, Array]]:

@@ -15,12 +15,13 @@ from convserve.reading.arrays import from_lists, from_tensor, read_array
 from convserve.reading.json_text import json_lines, parse_request_json
 from convserve.reading.options import ReadOptions, unusable
 from convserve.reading.tables.cells import is_number
-from convserve.reading.tables.layout import key
+from convserve.reading.tables.names import key
 from convserve.reading.tables.objects import table_of_edge_impulse, table_of_object, table_of_rows
 from convserve.reading.tables.table import Table, up_to_damage
 
 BATCH_KEYS = ("instances", "inputs", "images")
 WRAPPER_KEYS = (*BATCH_KEYS, *forms.FIELDS, "b64")
+EDGE_IMPULSE_KEYS = {"interval_ms", "sensors", "values"}
 JUDGED_ITEMS = 100
 
 
@@ -66,7 +67,7 @@ def _list(values: list[Any], item: Item, options: ReadOptions) -> Iterable[Item]
     first = next((value for value in values[:JUDGED_ITEMS] if isinstance(value, dict) and value), values[0])
     needs_label = options.labelled and item.label is None
     if isinstance(first, dict) and not needs_label:
-        is_only_a_wrapper = _wrapper(first, options) and (len(first) == 1 or "shape" in first)
+        is_only_a_wrapper = _wrapper(first, options) and (len(first) == 1 or "shape" in first or "columns" in first)
         if is_only_a_wrapper:
             return _each(values, item, options)
     if isinstance(first, dict) or needs_label:
@@ -104,9 +105,8 @@ def _each(values: list[Any], item: Item, options: ReadOptions) -> Iterator[Item]
 
 
 def _object(fields: dict[str, Any], item: Item, options: ReadOptions) -> Iterable[Item]:
-    if isinstance(payload := fields.get("payload", fields), dict) and {"interval_ms", "sensors", "values"} <= set(
-        payload
-    ):
+    payload = fields.get("payload", fields)
+    if isinstance(payload, dict) and payload.keys() >= EDGE_IMPULSE_KEYS:
         return [replace(item, value=table_of_edge_impulse(payload))]
     if options.labelled and item.label is None and _is_labelled_recording(fields):
         return _list([_without_arrays(fields)], item, options)

@@ -18,6 +18,7 @@ from convserve.limits import MIB
 from convserve.reading import images, uris
 from convserve.reading.datasets import folders, label_lists, splits
 from convserve.reading.datasets.clutter import is_clutter
+from convserve.reading.datasets.file_sets import FileSet
 from convserve.reading.formats import read_item
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.layout import with_columns_of
@@ -139,6 +140,9 @@ class Source:
     def _check_unchanged(self, file: Item) -> None:
         """A log that is cut or overwritten while it is read just ends early, with no error of its own."""
         before = file.value
+        if type(before) is FileSet:
+            for member in before.members.values():
+                self._check_unchanged(member)
         if type(before) is not File or not before.path or (before.is_remote and (before.size or 0) <= MIB):
             return
         with suppress(FileNotFoundError):

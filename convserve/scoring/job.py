@@ -14,7 +14,7 @@ from convserve.engines import Device, Format, choose_engine
 from convserve.errors import ConvserveError, InputError
 from convserve.reading import uris
 from convserve.reading.options import ReadOptions, TableFlags
-from convserve.reading.tables.layout import listed
+from convserve.reading.tables.names import listed
 from convserve.scoring.chunks import Chunker
 from convserve.scoring.inputs import Inputs
 from convserve.scoring.journal import State, open_journal

@@ -62,17 +62,22 @@ def segments(lines: Iterable[bytes], least_windows: int) -> Iterator[tuple[Item,
 def _window(line: bytes) -> Run:
     id, span, kept, error, probabilities = orjson.loads(line)
     if span:
-        span = Span(*span[:4], *(part and Span(*part) for part in span[4:]))
+        *ends, core, remainder, follows_gap = span
+        span = Span(*ends)._replace(
+            core=core and Span(*core), remainder=remainder and Span(*remainder), follows_gap=follows_gap
+        )
     item = Item(id, None, InputError(error) if error else None, span=span, kept=tuple(kept))
     return Run(item, item, np.array(probabilities))
 
 
 def _numbered_by_recording(windows: Iterable[Run]) -> Iterator[tuple[int, Run]]:
+    """No stretch spans a gap in time, so what follows one counts as another recording."""
     number, before = 0, Item("")
     for window in windows:
         item = window.first
         goes_on = item.id == before.id and item.span and before.span and item.span.start > before.span.start
-        number, before = number + (not goes_on), item
+        follows_gap = item.span and item.span.follows_gap
+        number, before = number + bool(follows_gap or not goes_on), item
         yield number, window
 
 

@@ -95,7 +95,7 @@ class SignalContract(Stored):
         own_step = self.time_step or (self.rate and 1 / self.rate)
         if not (step and own_step) or abs(step / own_step - 1) <= RATE_TOLERANCE:
             return 1
-        return own_step / step
+        return min(max(own_step / step, 1e-12), 1e12)  # Lengths must stay finite until such a pace is refused.
 
     def window_at(self, pace: float) -> tuple[int, int]:
         """Return a window's length and stride, in the steps of a signal at that pace."""

@@ -12,6 +12,9 @@ from rich.console import Console
 from support import encoded, npy, prepared
 
 from convserve import InputError
+from convserve.errors import SourceError
+from convserve.reading.options import ReadOptions
+from convserve.reading.sources import read
 
 RANDOM = np.random.default_rng(0)
 TIMES, CLASSES = np.arange(40) / 50, ("run", "walk")
@@ -136,3 +139,20 @@ def test_a_class_that_one_site_lacks_does_not_make_the_sites_the_classes(tmp_pat
     }
     with pytest.raises(InputError, match="The classes could be"):
         gathered(tmp_path, files | {"south/sit/0.png": picture()})
+
+
+def test_a_sensors_file_that_changes_while_it_is_read_stops_the_reading(tmp_path):
+    data = gathered(tmp_path, LAYOUTS["two sensors, numbered"][0])
+    items = read(tmp_path, ReadOptions.for_model(data.contract, data.labels))
+    next(items)
+    (tmp_path / "run/take0_gyro.csv").write_text("")
+    with pytest.raises(SourceError, match="changed"):
+        next(items)
+
+
+def test_files_that_a_list_leaves_out_are_read_by_their_folders_or_named(tmp_path):
+    stale = "file,label\nrun/0.png,run\nwalk/0.png,walk\n"
+    assert len(gathered(tmp_path / "a", in_classes(["{}.png"], picture) | {"labels.csv": stale}).samples) == 6
+    gathered(tmp_path / "b", {f"{at}.png": picture() for at in range(7)} | {"labels.csv": listing("{}.png")})
+    gather(tmp_path / "b", Options(), Console(file=(said := io.StringIO()), soft_wrap=True))
+    assert "6.png: There is no label" in said.getvalue()

@@ -21,7 +21,7 @@ from convserve.errors import LimitError
 from convserve.limits import Limits
 from convserve.reading.options import TableFlags
 from convserve.reading.recordings import pieces, sound
-from convserve.store.contract import SignalContract, VariableLength, Windows
+from convserve.store.contract import Columns, SignalContract, VariableLength, Windows
 
 RANDOM = np.random.default_rng(0)
 CLIP = SignalContract(
@@ -327,3 +327,38 @@ def test_unix_seconds_that_many_rows_share_order_a_log_under_any_name(tmp_path):
         gathered(write(tmp_path / "a.csv", content), window=100)
     contract = gathered(write(tmp_path / "b.csv", table("x,label", NOISE[0], HALVES)), window=100).contract
     np.testing.assert_array_equal(np.ravel(tensor(content.encode(), contract)), np.float32(NOISE[0]))
+
+
+BY_NAME = SignalContract(
+    preprocessing=2,
+    shape=(1, 8),
+    windows=Windows(stride=8),
+    time_step=1,
+    columns=Columns(rows="steps", features=("x",), time="time"),
+)
+
+
+def test_a_battery_that_runs_down_evenly_is_no_clock():
+    content = table("battery,x", 900 - 2 * np.arange(400), NOISE[0]).encode()
+    np.testing.assert_array_equal(np.ravel(tensor(content, BY_NAME)), np.float32(NOISE[0]))
+
+
+def test_a_list_of_tables_in_pandas_split_form_is_a_batch():
+    frame = {"columns": ["x"], "data": NOISE[0, :8, None].tolist()}
+    np.testing.assert_array_equal(tensor(json.dumps([frame] * 2).encode(), BY_NAME), np.float32([[NOISE[0, :8]]] * 2))
+
+
+def test_a_request_cannot_hold_the_server_with_dates_that_are_slow_to_read(monkeypatch):
+    monkeypatch.setattr("convserve.reading.tables.clock.MOST_HOURS_IN_A_REQUEST", 30)
+    with pytest.raises(LimitError, match="different hours"):
+        tensor(table("time,x", [f"1/1/{1900 + year}" for year in range(40)], NOISE[0, :40]).encode(), BY_NAME)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [table("time,x", np.arange(400) * 1e-320, NOISE[0]).encode(), matlab(y=np.array(list("abc")), x=np.ones(3))],
+    ids=["a step too small to divide by", "text beside a vector"],
+)
+def test_odd_recordings_are_refused_plainly(content):
+    with pytest.raises(InputError):
+        tensor(content, BY_NAME)

@@ -95,7 +95,7 @@ def test_ids_that_count_down_with_no_clock_stop(tmp_path):
 
 @given(st.text("0123456789:/-.,[] TZAPMFebUC+", max_size=30) | st.text(max_size=20))
 def test_any_cell_is_a_time_or_nan(cell):
-    assert not np.isinf(clock.seconds(np.array([cell], object))).any()
+    assert not np.isinf(clock.DateReader().seconds(np.array([cell], object))).any()
 
 
 @pytest.mark.parametrize("header", ["a,b,c\n", ""])

@@ -1,6 +1,7 @@
 """What happened when."""
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import requests
 from hypothesis import given
@@ -11,7 +12,11 @@ import convserve
 from convserve import InputError
 from convserve.answers import Answers
 from convserve.items import Item, Span
+from convserve.preprocessing import preprocessor_for
+from convserve.reading.formats import read_item
+from convserve.reading.options import ReadOptions
 from convserve.scoring.segments import noted, segments
+from convserve.store.contract import SignalContract, Windows
 
 
 def stretches(states, least=2):
@@ -67,3 +72,27 @@ def test_details_give_each_windows_position(server, store, log_text):
     }
     assert reply[2]["start"] == 30 and "line 57" in reply[2]["error"]
     assert convserve.load("shakes", store).predict(content, details=True)[2] == reply[2]
+
+
+def test_a_stretch_ends_at_a_gap_that_falls_between_two_windows():
+    contract = SignalContract(shape=(1, 10), windows=Windows(stride=10))
+    log = "time,x\n" + "".join(f"{step + 1000 * (step >= 30)},0.5\n" for step in range(60))
+    options = ReadOptions.for_model(contract, ("a", "b"))
+    [items] = preprocessor_for(contract).stream(read_item(Item("log", log.encode()), options))
+    found = segments(noted(items, Answers("ab", np.eye(2)[[0] * 6])).splitlines(), 2)
+    assert [item.span[:4] for item, _ in found] == [(0, 30, "0", "29"), (30, 60, "1030", "1059")]
+
+
+def test_parquet_has_the_rows_of_csv_with_the_kept_cells(store, log_text, tmp_path):
+    header, *lines = log_text(310).splitlines()
+    log = [f"site,{header}", *(f"s{step // 100},{line}" for step, line in enumerate(lines))]
+    (tmp_path / "log.csv").write_text("\n".join(log))
+    for name in ("out.csv", "out.parquet"):
+        convserve.score(
+            "shakes", tmp_path / "log.csv", tmp_path / name, store=store, segments=True, keep="site", workers=1
+        )
+    rows = pyarrow.parquet.read_table(tmp_path / "out.parquet").to_pylist()
+    assert [(str(row["start"]), row["label"] or "", row["site"]) for row in rows] == [
+        (row["start"], row["label"], row["site"]) for row in rows_of(tmp_path / "out.csv")
+    ]
+    assert [row["site"] for row in rows[:2]] == ["s0", "s1"]

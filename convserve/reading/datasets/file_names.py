@@ -12,7 +12,7 @@ from convserve.items import Item
 from convserve.reading.datasets import file_sets, label_lists
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.cells import is_number, number
-from convserve.reading.tables.layout import LABEL, has_role, words
+from convserve.reading.tables.names import LABEL, has_role, words
 
 EDGE_IMPULSE_LIST = "info.labels"
 

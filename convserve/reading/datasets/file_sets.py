@@ -9,7 +9,7 @@ from typing import NamedTuple
 from convserve.items import File, Item
 from convserve.reading.datasets.label_lists import TABLE_SUFFIXES, all_rows
 from convserve.reading.options import ReadOptions
-from convserve.reading.tables.layout import key
+from convserve.reading.tables.names import key
 
 SENSOR = re.compile(
     r"(?<![a-z])(?:(?:(?:total|linear|user|body)_?)?"

@@ -12,7 +12,7 @@ from convserve.reading.datasets import file_names, label_lists, splits
 from convserve.reading.datasets.file_names import EDGE_IMPULSE_LIST
 from convserve.reading.datasets.file_sets import in_sets
 from convserve.reading.options import ReadOptions
-from convserve.reading.tables.layout import words
+from convserve.reading.tables.names import words
 
 FOLD = re.compile(r"(fold|part|batch|split|set|shard|chunk)_?\d+")
 

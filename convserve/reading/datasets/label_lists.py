@@ -14,7 +14,8 @@ from convserve.reading.datasets.splits import splits_in
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.cells import is_number, text
 from convserve.reading.tables.delimited import rows_of_text
-from convserve.reading.tables.layout import GROUPED, LABEL, is_id, key, words
+from convserve.reading.tables.layout import GROUPED
+from convserve.reading.tables.names import LABEL, is_id, key, words
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 RECORDING_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".aif", ".aiff", ".mat", ".npy")
@@ -46,14 +47,24 @@ def listed_in_folder(entries: dict[str, list[Item]], in_split: list[str], option
     for splits in [["train"], []] if options.split == "train" else [["test"], ["val"], []]:
         for table in (table for table in tables if splits_in(posixpath.basename(table.id)) == splits):
             if listed := listed_files(table, lambda: everywhere, options, beside_classes, of_split):
-                return listed if splits else _within(listed, of_split)
+                if splits:
+                    return listed
+                return None if _repeats_the_folders(listed) else _for_split(listed, of_split, options)
     return None
 
 
-def _within(listed: list[Item], files: list[Item]) -> list[Item]:
-    """One list may cover train/ and test/."""
-    ids = {file.id for file in files}
-    return [item for item in listed if item.id in ids or item.error] if ids & {item.id for item in listed} else listed
+def _repeats_the_folders(listed: list[Item]) -> bool:
+    """Then the folders decide, so that files which were added after the list are not lost."""
+    return all(item.label in item.id.split("/")[:-1] for item in listed if not item.error)
+
+
+def _for_split(listed: list[Item], files: list[Item], options: ReadOptions) -> list[Item]:
+    """One list may cover train/ and test/. Training also gets the files that it leaves out, to name them as skipped."""
+    in_split, in_list = {file.id for file in files}, {item.id for item in listed}
+    if not in_split & in_list:
+        return listed
+    left_out = [file for file in files if file.id not in in_list and file.id.lower().endswith(MEDIA_SUFFIXES)]
+    return [item for item in listed if item.id in in_split or item.error] + ([] if options.contract else left_out)
 
 
 def listed_files(

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from convserve.errors import InputError
 from convserve.items import Item
 from convserve.reading.options import Split
-from convserve.reading.tables.layout import words
+from convserve.reading.tables.names import words
 
 SPLIT_NAME = re.compile(r"(?:^|_)(?:(train)(?:ing)?|(test)(?:ing)?|(val)(?:id(?:ation)?)?)(?:set|data|images?)?(?=_|$)")
 SPLIT_WORDS = {"train": ("train",), "test": ("t10k", "test")}

@@ -17,7 +17,7 @@ from convserve.limits import MIB
 from convserve.reading.array_files import LABEL_KEY, with_labels
 from convserve.reading.arrays import read_array
 from convserve.reading.options import ReadOptions
-from convserve.reading.tables.layout import key, listed
+from convserve.reading.tables.names import key, listed
 from convserve.reading.tables.table import Block, Table
 
 RATE_NAME = re.compile(r"(.*_)?(fs|sr|sfreq|srate|sampl(e|ing)_?(rate|freq(uency)?))(_?hz)?", re.I)
@@ -29,16 +29,17 @@ PLAIN_CLASSES = {2, 4, *range(6, 16)}  # These are structs, text and the kinds o
 def read_matlab(content: bytes, item: Item, options: ReadOptions) -> Iterable[Item]:
     variables = dict(_flat(_loaded(content, options)))
     rates = [float(value) for name, value in variables.items() if value.ndim == 0 and RATE_NAME.fullmatch(name)]
-    rate = rates[0] if rates and 0 < rates[0] < np.inf else options.flags.rate
+    rate = rates[0] if rates and 1e-9 < rates[0] < 1e9 else options.flags.rate
     arrays = {name: value for name, value in variables.items() if value.size > 1}
-    if not arrays:
+    numeric = {name: value for name, value in arrays.items() if value.dtype.kind != "U"}
+    if not numeric:
         raise InputError("The .mat file holds no array of real numbers.")
-    largest = max(value.size for value in arrays.values())
+    largest = max(value.size for value in numeric.values())
     wanted = listed(options.flags.channels) or list(map(str, options.columns.features if options.columns else ()))
     if any(value.ndim > 1 and value.size == largest for value in arrays.values()):
         items = _matrix(arrays, item, replace(options, flags=replace(options.flags, rate=rate)))
         return (_with_rate(found, rate) for found in items) if rates and options.contract is None else items
-    vectors = {name: value for name, value in arrays.items() if 2 * value.size > largest and value.ndim == 1}
+    vectors = {name: value for name, value in numeric.items() if 2 * value.size > largest and value.ndim == 1}
     if len(vectors) == 1 and len(wanted) <= 1 and not (options.flags.channels and options.contract is None):
         return [replace(item, value=Signal(next(iter(vectors.values()))[None], rate=rate))]
     names = _column_names(list(vectors), wanted)

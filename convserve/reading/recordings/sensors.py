@@ -12,7 +12,8 @@ from convserve.reading.datasets.label_lists import all_rows
 from convserve.reading.options import ReadOptions, TableFlags
 from convserve.reading.tables.cells import text
 from convserve.reading.tables.clock import GAP
-from convserve.reading.tables.layout import GROUPED, key
+from convserve.reading.tables.layout import GROUPED
+from convserve.reading.tables.names import key
 from convserve.reading.tables.table import Block, Table
 from convserve.store.contract import Columns
 

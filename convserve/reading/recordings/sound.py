@@ -15,7 +15,7 @@ from convserve.errors import InputError, LayoutError, missing_extra
 from convserve.items import Array, Item, Signal
 from convserve.reading.options import ReadOptions
 from convserve.reading.recordings.pieces import pieces
-from convserve.reading.tables.layout import listed
+from convserve.reading.tables.names import listed
 from convserve.store.contract import Columns, SignalContract
 
 BLOCK_FRAMES = 1 << 18

@@ -3,11 +3,13 @@
 import math
 import re
 import unicodedata
+from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta
 from functools import lru_cache
 
 import numpy as np
 
+from convserve.errors import LimitError
 from convserve.items import Array
 from convserve.reading.tables.cells import is_missing, is_number, numbers, text
 from convserve.reading.tables.table import Table
@@ -24,18 +26,36 @@ BRACKETS = re.compile(r"^\[|(\[[\w/+-]+)?\]$")  # Logs put them around a time, a
 YEAR_FIRST = re.compile(r"((?:19|20)\d\d)\D?([01]\d)\D?([0-3]\d)\D{0,2}([0-2]\d)\D?([0-5]\d)\D?([0-5]\d(?:\.\d+)?)秒?")
 UNIX_TIME = 1e9  # It has been above this since 2001, in any unit.
 JUDGED_CELLS = 20
+MOST_HOURS_IN_A_REQUEST = 20_000
+Readings = tuple[float, float]
 
 
-def seconds(cells: Array) -> Array:
-    """Read dates and clock times as [cell, reading]: with the day before the month, and with the month first."""
-    return np.array([_seconds(cell) for cell in cells.tolist()], np.float64).reshape(-1, 2)
+class DateReader:
+    """It reads one table's dates. The library takes as long for one as for a thousand numbers, so it has a limit."""
+
+    def __init__(self, most_hours: float = math.inf) -> None:
+        self._most_hours, self._hours = most_hours, 0
+        self._hour = lru_cache(maxsize=1024)(self._new_hour)
+
+    def seconds(self, cells: Array) -> Array:
+        """Read dates and clock times as [cell, reading]: with the day before the month, and with the month first."""
+        return np.array([_seconds(cell, self._hour) for cell in cells.tolist()], np.float64).reshape(-1, 2)
+
+    def _new_hour(self, spelled: str) -> Readings:
+        self._hours += 1
+        if self._hours > self._most_hours:
+            raise LimitError(
+                f"The dates fall in more than {self._most_hours:,} different hours. Send fewer, or spell them as "
+                "2026-01-31T12:00:00."
+            )
+        return _hour(spelled)
 
 
 def holds_dates(table: Table, column: int) -> bool:
     """A column of clock times counts too."""
     cells = _first_cells(table, column)
     dated = [cell for cell in cells if isinstance(cell, date | time | timedelta) or _looks_dated(cell)]
-    return 2 * sum(not all(map(math.isnan, _seconds(cell))) for cell in dated) > len(cells)
+    return 2 * sum(not all(map(math.isnan, _seconds(cell, _hour))) for cell in dated) > len(cells)
 
 
 def holds_clock_times(table: Table, column: int) -> bool:
@@ -114,15 +134,15 @@ def _looks_dated(cell: object) -> bool:
     return bool(CLOCK.search(cell) or DATE.search(cell) or YEAR_FIRST.fullmatch(cell.strip()))
 
 
-def _seconds(cell: object) -> tuple[float, float]:
+def _seconds(cell: object, read_hour: Callable[[str], Readings]) -> Readings:
     if isinstance(cell, str | int | float):
         spelled = cell.strip() if isinstance(cell, str) else text(cell)
         if spelled[:14].isdecimal() and len(spelled) >= 14:  # The library would take one digit for a separator.
-            return _spelled_seconds(spelled[:100])
+            return _spelled_seconds(spelled[:100], read_hour)
         try:
             cell = datetime.fromisoformat(spelled)
         except ValueError:
-            return _spelled_seconds(spelled[:100])
+            return _spelled_seconds(spelled[:100], read_hour)
     if isinstance(cell, time):
         cell = datetime.combine(date(1970, 1, 1), cell)
     elif type(cell) is date:
@@ -133,7 +153,7 @@ def _seconds(cell: object) -> tuple[float, float]:
     return value, value
 
 
-def _spelled_seconds(spelled: str) -> tuple[float, float]:
+def _spelled_seconds(spelled: str, read_hour: Callable[[str], Readings]) -> Readings:
     """The library is slow, so it reads each hour once, and the minutes and seconds are added to that."""
     if spelled.endswith("]"):
         spelled = BRACKETS.sub("", spelled)
@@ -148,12 +168,12 @@ def _spelled_seconds(spelled: str) -> tuple[float, float]:
     if clock := CLOCK.search(spelled):
         within_hour = 60 * int(clock[2]) + float((clock[3] or "0").replace(",", ".").replace(":", "."))
         spelled = f"{spelled[: clock.start()]} {clock[1]}:00:00{spelled[clock.end() :]}"
-    day_first, month_first = _hour(spelled)
+    day_first, month_first = read_hour(spelled)
     return day_first + within_hour, month_first + within_hour
 
 
 @lru_cache(maxsize=1024)
-def _hour(spelled: str) -> tuple[float, float]:
+def _hour(spelled: str) -> Readings:
     from dateutil import parser
 
     if not _looks_dated(spelled):  # The library would take a bare number for a day.

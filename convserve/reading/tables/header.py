@@ -12,7 +12,7 @@ from convserve.errors import InputError
 from convserve.items import Array
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.cells import is_missing, is_number, number, text
-from convserve.reading.tables.layout import LABEL, key, listed
+from convserve.reading.tables.names import LABEL, key, listed
 from convserve.reading.tables.table import EmptyRowError, ParsedBlock, Row, Table
 
 HEAD_ROWS = 50

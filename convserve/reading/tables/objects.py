@@ -5,7 +5,7 @@ from itertools import chain, islice
 from typing import Any
 
 from convserve.errors import InputError, shorten
-from convserve.reading.tables.layout import key
+from convserve.reading.tables.names import key
 from convserve.reading.tables.table import Row, Table
 
 MAX_KEYS = 100_000

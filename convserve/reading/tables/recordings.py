@@ -3,6 +3,7 @@
 Its recordings may be interleaved, so all but its first segment is sorted into a temporary file before any is yielded.
 """
 
+import math
 import pickle
 import sys
 from collections.abc import Iterator
@@ -21,7 +22,8 @@ from convserve.reading.options import ReadOptions
 from convserve.reading.recordings.pieces import PIECE_STEPS, joined, pieces
 from convserve.reading.tables import clock
 from convserve.reading.tables.cells import numbers, spelling, text
-from convserve.reading.tables.layout import COUNTER, GROUPED, Layout, key
+from convserve.reading.tables.layout import GROUPED, Layout
+from convserve.reading.tables.names import COUNTER, key
 from convserve.reading.tables.table import Block, EmptyRowError, Places, Table
 from convserve.store.contract import SignalContract
 
@@ -128,6 +130,7 @@ class _Log:
         first_times = () if layout.time is None else table.head.cells[:20, layout.time]
         self._has_dates = layout.time is not None and not any(map(clock.is_plain_number, first_times))
         self._lacks_days = self._has_dates and layout.date is None and clock.holds_clock_times(table, layout.time or 0)
+        self._dates = clock.DateReader(clock.MOST_HOURS_IN_A_REQUEST if options.is_request else math.inf)
         self._unreadable_times, self._time_travelled = np.zeros((2, 1 + self._has_dates))
 
     def segments(self) -> Iterator[Steps]:
@@ -230,12 +233,10 @@ class _Log:
         self.places.note(block, values)
         if layout.time is None:
             times = np.empty((height, 0))
+        elif self._has_dates:
+            times = self._dates.seconds(cells[:, -1])
         else:
-            times = (
-                clock.seconds(cells[:, -1])
-                if self._has_dates
-                else block.numbers([layout.time], self._table.decimal_comma)
-            )
+            times = block.numbers([layout.time], self._table.decimal_comma)
         steps = Steps(values, np.asarray(block.lines), times, cells, words)
         spacers = self._spacers(block, words)
         return steps.take(np.delete(np.arange(height), spacers)) if spacers else steps

@@ -12,17 +12,11 @@ from convserve.errors import InputError, LayoutError, some
 from convserve.items import Array, Batch, Item, Signal
 from convserve.reading.json_values import read_value
 from convserve.reading.options import ReadOptions, TableFlags
+from convserve.reading.tables.binding import bind_layout
 from convserve.reading.tables.cells import is_missing, spelling, text
 from convserve.reading.tables.inference import infer_layout
-from convserve.reading.tables.layout import (
-    GROUPED,
-    Layout,
-    assign_roles,
-    bind_layout,
-    guess_label,
-    key,
-    with_columns_of,
-)
+from convserve.reading.tables.layout import GROUPED, Layout, assign_roles, guess_label, with_columns_of
+from convserve.reading.tables.names import key
 from convserve.reading.tables.recordings import read_recordings
 from convserve.reading.tables.table import Block, Places, Table
 
