@@ -156,3 +156,33 @@ def test_files_that_a_list_leaves_out_are_read_by_their_folders_or_named(tmp_pat
     gathered(tmp_path / "b", {f"{at}.png": picture() for at in range(7)} | {"labels.csv": listing("{}.png")})
     gather(tmp_path / "b", Options(), Console(file=(said := io.StringIO()), soft_wrap=True))
     assert "6.png: There is no label" in said.getvalue()
+
+
+def test_most_recordings_decide_which_sensors_there_are(tmp_path):
+    sensors = ("Accelerometer", "Linear Acceleration")
+    files = {f"{label}/t{at}/{name}.csv": log() for label in CLASSES for at in range(5) for name in sensors}
+    del files["run/t0/Linear Acceleration.csv"]
+    notes = {f"run/t{at}/meta/device.csv": "property,value\nversion,one\n" for at in range(5)}
+    assert gathered(tmp_path, files | notes).samples.shape == (9, 6, 40)
+
+
+def test_classes_may_be_named_like_sensors(tmp_path):
+    files = {f"{label}_{at}.csv": log() for label in ("acceleration", "rotation") for at in range(3)}
+    assert gathered(tmp_path, files, label="^([a-z]+)_").samples.shape == (6, 3, 40)
+
+
+@pytest.mark.parametrize(("column", "flag"), [("label", None), ("state", "state")])
+def test_the_sensors_files_may_hold_the_labels(column, flag, tmp_path):
+    files = {name: table(f"time,x,{column}", TIMES, noise(40), sorted("12" * 20)) for name in ("acc.csv", "gyro.csv")}
+    data = gathered(tmp_path, files, window=10, label=flag)
+    assert data.samples.shape == (4, 2, 10) and [item.label for item in data.items] == list("1122")
+    again = prepared(tmp_path, data.contract, data.labels, labelled=True)
+    assert [item.label for item in again] == list("1122")
+    np.testing.assert_array_equal([item.value for item in prepared(tmp_path, data.contract)], data.samples)
+
+
+def test_a_pattern_keeps_the_splits_apart_inside_an_archives_own_folder(tmp_path):
+    files = {f"all/{split}/{label}_{split}.csv": log() for split in ("train", "test") for label in CLASSES}
+    (tmp_path / "a.zip").write_bytes(zipped(files))
+    data = gathered(tmp_path / "a.zip", {}, label="^([a-z]+)_")
+    assert [item.id.rpartition("/")[2] for item in data.items] == ["run_train.csv", "walk_train.csv"]

@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 from contextlib import suppress
 from datetime import datetime, timedelta
 
@@ -362,3 +363,9 @@ def test_a_request_cannot_hold_the_server_with_dates_that_are_slow_to_read(monke
 def test_odd_recordings_are_refused_plainly(content):
     with pytest.raises(InputError):
         tensor(content, BY_NAME)
+
+
+def test_text_without_a_shape_does_not_crash_scipy():
+    sides = struct.pack("<4I", 5, 8, 1, 2)
+    with pytest.raises(InputError, match="damaged"):
+        tensor(matlab(False, t="ab").replace(sides, struct.pack("<4I", 5, 0, 1, 2)), LONG)

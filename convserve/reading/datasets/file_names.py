@@ -54,7 +54,7 @@ def label_by_whole_name(files: list[Item], options: ReadOptions) -> None:
     if options.labels:
         are_classes = bool(set(stems) & set(options.labels))
     else:
-        are_classes = len(files) > 1 and _have_own_words(stems)
+        are_classes = len(files) > 1 and _have_own_words(stems) and not all(map(file_sets.SENSOR.fullmatch, stems))
     has_label_file = any(file_sets.is_named_for_labels(file.id) for file in files)
     if are_classes and not has_label_file and all(map(_lacks_labels, files)):
         for file, stem in zip(files, stems, strict=True):

@@ -2,7 +2,8 @@
 
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from convserve.reading.options import ReadOptions
 from convserve.reading.tables.names import key
 
 SENSOR = re.compile(
-    r"(?<![a-z])(?:(?:(?:total|linear|user|body)_?)?"
+    r"(?<![a-z])(?:(?:(?:total|linear|user|body)[_ ]?)?"
     r"(?:acc(?:el(?:erometer|eration)?)?|gyr(?:o|oscope)?|mag(?:n|net|netometer)?|gravity|orientation"
     r"|rotation(?:_?rate|_?vector)?)(?:[-_]?[xyz])?(?![a-z])|[xyz]$)",
     re.I,
@@ -31,6 +32,7 @@ class FileSet(NamedTuple):
     labels: Item | None = None
     subjects: Item | None = None
     class_names: Item | None = None
+    absent: tuple[str, ...] = ()  # The model, or most recordings, have these too.
 
 
 def in_sets(files: list[Item], options: ReadOptions, neighbours: list[Item] | None = None) -> list[Item]:
@@ -39,7 +41,11 @@ def in_sets(files: list[Item], options: ReadOptions, neighbours: list[Item] | No
     Labels may lie among the `neighbours`, outside the chosen split.
     """
     folders = _Folders(files, neighbours or files)
-    sets = {folder: _sets(folder, folders, options) for folder in folders.chosen}
+    wanted = options.columns.files if options.columns else ()
+    sets = {folder: _sets(folder, folders, wanted, options) for folder in folders.chosen}
+    if not wanted and (usual := _usual_sensors(sets.values())):
+        sets = {folder: _sets(folder, folders, usual, options) for folder in folders.chosen}
+    notes = {posixpath.join(folder, "meta") for folder, named in sets.items() if list(named) == [""]}  # as phyphox's
     with_labels = {_folder(found.labels) for named in sets.values() for found in named.values() if found.labels}
     recording_of = {
         file.id: name for named in sets.values() for name, found in named.items() for file in found.members.values()
@@ -51,7 +57,7 @@ def in_sets(files: list[Item], options: ReadOptions, neighbours: list[Item] | No
         named = sets.get(folder, {})
         recording = "" if list(named) == [""] else recording_of.get(file.id)
         if recording is None:
-            gathered += [] if folder in with_labels else [file]
+            gathered += [] if folder in with_labels or folder in notes else [file]
         elif (folder, recording) not in placed:
             placed.add((folder, recording))
             id = posixpath.join(folder, recording).rstrip("/") or "."
@@ -98,9 +104,15 @@ class _Folders:
         return folders
 
 
-def _sets(folder: str, folders: _Folders, options: ReadOptions) -> dict[str, FileSet]:
+def _usual_sensors(folders: Iterable[dict[str, FileSet]]) -> tuple[str, ...]:
+    """Most recordings decide, and not the first, which may lack a file."""
+    counts = Counter(tuple(found.members) for named in folders for found in named.values() if not found.labels)
+    return max(counts, key=lambda sensors: (counts[sensors], len(sensors)), default=())
+
+
+def _sets(folder: str, folders: _Folders, wanted: tuple[str, ...], options: ReadOptions) -> dict[str, FileSet]:
     """Return a folder's sets by the names of their recordings. A set that is the whole folder has none."""
-    tables, wanted = folders.chosen[folder], options.columns.files if options.columns else ()
+    tables = folders.chosen[folder]
     if (options.contract or options.columns) and not wanted:
         return {}
     is_unlabelled = not options.flags.label and next(iter(tables.values())).label is None
@@ -117,7 +129,11 @@ def _sets(folder: str, folders: _Folders, options: ReadOptions) -> dict[str, Fil
         asides = {name for name in tables for role in (LABELS, SUBJECTS, CLASS_NAMES) if _is_aside(role, name, tables)}
         recordings = {"": {name: file for name, file in tables.items() if name not in asides}}
     beside = (labels, folders.nearest(SUBJECTS, folder, 2), folders.nearest(CLASS_NAMES, folder, 3)) if labels else ()
-    return {recording: FileSet(members, *beside) for recording, members in recordings.items() if members}
+    return {
+        recording: FileSet(members, *beside)._replace(absent=tuple(name for name in wanted if name not in members))
+        for recording, members in recordings.items()
+        if members
+    }
 
 
 def _sensors_by_recording(tables: Tables) -> dict[str, Tables]:
@@ -127,6 +143,8 @@ def _sensors_by_recording(tables: Tables) -> dict[str, Tables]:
         sensor, recording = _sensor_and_recording(name)
         if sensor and "uncalib" not in key(name):
             recordings[recording][sensor] = file
+    if any(len({file.label for file in members.values()}) > 1 for members in recordings.values()):
+        return {}  # These are classes, such as acceleration and rotation.
     is_from_sensor_logger = "Metadata" in tables and "" in recordings
     has_several = any(
         len(set(map(key, members)) - AXES) > 1 or set(map(key, members)) == AXES for members in recordings.values()

@@ -59,10 +59,10 @@ def _labelled(files: list[Item], folder: str, options: ReadOptions) -> list[Item
     in_split = [file for name in names for file in entries[name]]
     chosen = [file for file in in_split if not file.id.endswith(EDGE_IMPULSE_LIST)]
     if file_names.label_by_pattern(chosen, options.flags.label):
-        return chosen
+        return _of_split(chosen, folder, options)
     if len(chosen) < len(in_split) and not options.flags.label:
         file_names.label_as_edge_impulse(chosen, [file for file in files if file.id.endswith(EDGE_IMPULSE_LIST)])
-        return chosen
+        return _of_split(chosen, folder, options)
     if listed := label_lists.listed_in_folder(entries, names, options):
         return listed
     is_a_wrapper = len(names) == 1 and subfolders and not _is_class(subfolders[0], entries, folder, options)
@@ -76,6 +76,17 @@ def _labelled(files: list[Item], folder: str, options: ReadOptions) -> list[Item
     if not subfolders:
         file_names.label_by_whole_name(chosen, options)
     return chosen
+
+
+def _of_split(files: list[Item], folder: str, options: ReadOptions) -> list[Item]:
+    """Where labels do not come from folders, train/ and test/ may lie at any depth."""
+    entries = _entries(files, folder)
+    names = splits.named_for_split([name for name in entries if name.endswith("/")], options.split) or entries
+    return [
+        file
+        for name in names
+        for file in (_of_split(entries[name], folder + name, options) if name.endswith("/") else entries[name])
+    ]
 
 
 def _of_class(name: str, files: list[Item], folder: str, options: ReadOptions) -> list[Item]:

@@ -124,12 +124,19 @@ def _is_plain(matrix: memoryview, depth: int = 0) -> bool:
     parts = list(_elements(matrix))
     if not parts:
         return True
-    kind, size = parts[0][1][0], abs(int(np.prod(np.frombuffer(parts[1][1], "<i4"), dtype=object)))
-    is_complex, is_struct = bool(parts[0][1][1] & 8), kind == 2
-    if kind not in PLAIN_CLASSES or is_complex or depth > 8 or (is_struct and size != 1):
+    flags = parts[0][1]
+    if len(flags) != 8:
+        raise ValueError("a variable's header is wrong")
+    if flags[0] not in PLAIN_CLASSES:
+        return False
+    sides = np.frombuffer(parts[1][1], "<i4")
+    size = abs(int(np.prod(sides, dtype=object)))
+    is_complex, is_struct = bool(flags[1] & 8), flags[0] == 2
+    if is_complex or depth > 8 or (is_struct and size != 1):
         return False
     own = parts[:5] if is_struct else parts
-    if len(own) != (5 if is_struct else 4) or size > len(matrix) or any(found not in ELEMENT_TYPES for found, _ in own):
+    has_its_parts = len(own) == (5 if is_struct else 4) and all(found in ELEMENT_TYPES for found, _ in own)
+    if not has_its_parts or len(sides) < 2 or sides.min() < 0 or size > len(matrix):
         raise ValueError("a variable's header is wrong")
     return all(found == MATRIX and _is_plain(field, depth + 1) for found, field in parts[len(own) :])
 

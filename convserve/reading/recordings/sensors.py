@@ -8,12 +8,12 @@ import numpy as np
 from convserve.errors import InputError, some
 from convserve.items import Array, Item, Signal
 from convserve.reading.datasets.file_sets import LABELS, SUBJECTS, FileSet
-from convserve.reading.datasets.label_lists import all_rows
+from convserve.reading.datasets.label_lists import all_rows, first_rows
 from convserve.reading.options import ReadOptions, TableFlags
-from convserve.reading.tables.cells import text
+from convserve.reading.tables.cells import is_number, text
 from convserve.reading.tables.clock import GAP
 from convserve.reading.tables.layout import GROUPED
-from convserve.reading.tables.names import key
+from convserve.reading.tables.names import LABEL, key
 from convserve.reading.tables.table import Block, Table
 from convserve.store.contract import Columns
 
@@ -23,17 +23,33 @@ Read = Callable[[Item, ReadOptions], Iterator[Item]]
 def read_set(files: FileSet, item: Item, options: ReadOptions, read: Read) -> Iterator[Item]:
     """`read` is the loop that reads any one file."""
     stored = options.columns
-    wanted = list(stored.files if stored else ())
-    if absent := [name for name in wanted if name not in files.members]:
-        raise InputError(f"The model takes a file for each of {some(wanted)}, and {some(absent)} is missing.")
+    if files.absent:
+        wanted = [*files.members, *files.absent]
+        raise InputError(
+            f"The model takes a file for each of {some(wanted)}, and {some(list(files.absent))} is missing."
+        )
     has_row_per_sample = stored.rows == "samples" if stored and stored.files else bool(files.labels)
     flags = TableFlags(rows="samples") if has_row_per_sample else TableFlags(rows="steps", time=options.flags.time)
     each = ReadOptions(flags=flags, limits=options.limits, trusts_columns=True)
-    found = {name: list(read(replace(file, label=None), each)) for name, file in files.members.items()}
     if has_row_per_sample:
-        yield from _samples(found, files, item, options)
-    else:
-        yield replace(item, value=_on_one_clock(found))
+        rows = {name: list(read(replace(file, label=None), each)) for name, file in files.members.items()}
+        yield from _samples(rows, files, item, options)
+        return
+    sensors: dict[str, list[Item]] = {}
+    labels = [_label_column(file, options) for file in files.members.values()]
+    for (name, file), label in zip(files.members.items(), labels, strict=True):
+        with_label = replace(each, flags=replace(flags, label=label), keep=[label] if label else None)
+        sensors[name] = list(read(replace(file, label=None), with_label))
+    yield replace(item, value=_on_one_clock(sensors, labels[0]))
+
+
+def _label_column(file: Item, options: ReadOptions) -> str | None:
+    """A log may have its labels in every sensor's file, and they are no channel."""
+    named = options.flags.label or (options.columns and options.columns.label)
+    cells = (cell for row in first_rows(file) for cell in row if not is_number(cell))
+    return next(
+        (cell for cell in cells if (key(cell) == key(str(named)) if named else LABEL.fullmatch(key(cell)))), None
+    )
 
 
 def _samples(channels: dict[str, list[Item]], files: FileSet, item: Item, options: ReadOptions) -> Iterator[Item]:
@@ -69,8 +85,8 @@ def _lines(file: Item) -> list[list[str]]:
     return rows[has_header:]
 
 
-def _on_one_clock(sensors: dict[str, list[Item]]) -> Table:
-    """Bring every sensor to the first one's moments, over the time that they all cover."""
+def _on_one_clock(sensors: dict[str, list[Item]], label: str | None) -> Table:
+    """Bring every sensor to the first one's moments, over the time that they all cover. The first has the labels."""
     signals: dict[str, Signal] = {}
     for name, items in sensors.items():
         for item in items:
@@ -85,9 +101,11 @@ def _on_one_clock(sensors: dict[str, list[Item]]) -> Table:
         for column in (signal.columns.features if signal.columns else range(len(signal.values)))
     ]
     clocks = [signal.times for signal in signals.values() if signal.times is not None]
+    covered: Array | slice = slice(None)
     if len(clocks) == len(signals):
         start, end = max(np.nanmin(clock) for clock in clocks), min(np.nanmax(clock) for clock in clocks)
-        moments = clocks[0][(clocks[0] >= start) & (clocks[0] <= end)]
+        covered = (clocks[0] >= start) & (clocks[0] <= end)
+        moments = clocks[0][covered]
         names = ["time", *names]
         columns = [moments, *(row for signal in signals.values() for row in _at(signal, moments))]
     elif len({signal.values.shape[1] for signal in signals.values()}) == 1:
@@ -96,6 +114,8 @@ def _on_one_clock(sensors: dict[str, list[Item]]) -> Table:
         raise InputError(f"The files {some(list(signals))} differ in length, and not all have a time column.")
     if not len(columns[0]):
         raise InputError(f"The times of {some(list(signals))} do not overlap.")
+    if label:
+        names, columns = [*names, label], [*columns, next(iter(signals.values())).kept_cells[0][covered]]
     block = Block(np.column_stack(columns), range(1, len(columns[0]) + 1))
     return Table(names, block, row_word="step", files=tuple(signals))
 
