@@ -29,7 +29,7 @@ def requirements(bundle: Bundle, format: Format) -> list[str]:
         needed.add("onnxruntime")
     contract = bundle.manifest.input
     if contract.kind == "signal" and (contract.rate or (contract.time_step and contract.preprocessing >= 2)):
-        needed |= {"scipy", "soundfile", "soxr"}
+        needed |= {"soundfile", "soxr"}
     lines = [line.partition(";")[0] for line in metadata.requires("convserve") or ()]
     return [line for line in lines if re.split(r"[^\w-]", line)[0] in needed]
 

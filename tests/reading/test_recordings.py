@@ -365,7 +365,7 @@ def test_odd_recordings_are_refused_plainly(content):
         tensor(content, BY_NAME)
 
 
-def test_text_without_a_shape_does_not_crash_scipy():
+def test_text_without_a_shape_is_passed_over():
     sides = struct.pack("<4I", 5, 8, 1, 2)
-    with pytest.raises(InputError, match="damaged"):
+    with pytest.raises(InputError, match="no array of real numbers"):
         tensor(matlab(False, t="ab").replace(sides, struct.pack("<4I", 5, 0, 1, 2)), LONG)
