@@ -38,6 +38,13 @@ def test_a_stored_bundle_that_obeys_colour_profiles():
         assert_same(model.predict(store / file), expected)
 
 
+def test_a_stored_bundle_that_resamples_and_fills_gaps():
+    store = STORED / "format-1/resampling"
+    [expected] = json.loads((store / "answers.json").read_text())
+    [answer] = convserve.load("signal", store).predict(store / "faster.csv")
+    assert answer == pytest.approx(expected, rel=1e-3, abs=0)
+
+
 def test_a_stored_import_with_independent_labels_and_its_librarys_resizing():
     store = STORED / "format-1/imported"
     answer = convserve.load("tags", store).predict(STORED / "format-1/preprocessing-2/large.jpg")
