@@ -102,7 +102,9 @@ def test_a_long_log(either_server, log_text):
         "shake",
         18,
     )
-    refusal = requests.post(f"{either_server.url}/predictions/shakes", log_text(300, step=0.01))
+    twice_as_fast = requests.post(f"{either_server.url}/predictions/shakes", log_text(300, step=0.01))
+    assert len(twice_as_fast.json()) == 9
+    refusal = requests.post(f"{either_server.url}/predictions/shakes", log_text(300, step=20))
     assert refusal.status_code == 400 and "sampling rate" in refusal.text
 
 
