@@ -159,6 +159,8 @@ class Run:
         if self._transfer:
             self._network = self._transfer.learn(self._network, self._descend)
             self._state.training["fine_tuned"] = self._transfer.is_fine_tuned
+            if not self._transfer.is_fine_tuned:
+                self._state.curves.clear()  # They are those of the copy that was dropped.
         elif self._solver:
             self._solver.learn(self._network)
         else:

@@ -197,6 +197,7 @@ def test_the_held_out_loss_decides_on_fine_tuning(trained, many_photos, backbone
     original = timm.create_model(f"local-dir:{backbone}", pretrained=True).state_dict()
     changed = [name for name in saved if not torch.equal(saved[name], original[name])]
     assert manifest(result).training["fine_tuned"] == bool(changed) == is_kept and result.validation.accuracy == 1
+    assert ("Training curves" in (result.checkpoint / "report.html").read_text()) == is_kept
     assert best(convserve.load("m", tmp_path / "model_store").predict(many_photos / "down/0.jpg")) == "down"
 
 
