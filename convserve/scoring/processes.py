@@ -1,5 +1,7 @@
 """Scoring on every core of this machine. Loky's workers, unlike multiprocessing's, need no `__main__` guard."""
 
+from __future__ import annotations
+
 import os
 import pickle
 import signal
@@ -9,11 +11,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from convserve.errors import ConvserveError
-from convserve.scoring.chunks import Chunk
-from convserve.scoring.scorer import Scored, Scorer
+
+if TYPE_CHECKING:  # The job waits while each worker in turn imports this file, so it must be light.
+    from convserve.scoring.chunks import Chunk
+    from convserve.scoring.scorer import Scored, Scorer
 
 AHEAD = 4  # Each worker is given this many chunks before the first result is awaited.
 T = TypeVar("T")
