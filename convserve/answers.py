@@ -32,38 +32,50 @@ class Answer(NamedTuple):
     label: str
     probability: float
     ranking: Ranking
+    unfamiliar: bool | None = None  # It is None if the model cannot tell.
+
+    def details(self) -> dict[str, Any]:
+        return {"label": self.label, "probabilities": self.ranking, "unfamiliar": self.unfamiliar}
 
 
 class Answers:
     """The answers to some samples, with a row of probabilities each in the order of the labels."""
 
-    __slots__ = ("labels", "probabilities")
+    __slots__ = ("labels", "probabilities", "unfamiliar")
 
-    def __init__(self, labels: Sequence[str], probabilities: Array) -> None:
-        self.labels, self.probabilities = labels, probabilities
+    def __init__(self, labels: Sequence[str], probabilities: Array, unfamiliar: Array | None = None) -> None:
+        """`unfamiliar` marks the samples that are unlike the training data. It is None if the model cannot tell."""
+        self.labels, self.probabilities, self.unfamiliar = labels, probabilities, unfamiliar
 
     @classmethod
     def of_outputs(cls, outputs: Mapping[str, Array], manifest: Manifest) -> "Answers":
-        return cls(manifest.labels, probabilities_of(outputs[LOGITS], manifest.independent_labels))
+        logits = outputs[LOGITS]
+        unfamiliar = logits.sum(axis=1) < 0 if manifest.tells_unfamiliar else None
+        return cls(manifest.labels, probabilities_of(logits, manifest.independent_labels), unfamiliar)
 
     @classmethod
-    def joined(cls, labels: Sequence[str], parts: Sequence["Answers"]) -> "Answers":
-        no_rows = np.empty((0, len(labels)), np.float32)
-        return cls(labels, np.concatenate([no_rows, *(part.probabilities for part in parts)]))
+    def joined(cls, manifest: Manifest, parts: Sequence["Answers"]) -> "Answers":
+        no_rows = np.empty((0, len(manifest.labels)), np.float32)
+        probabilities = np.concatenate([no_rows, *(part.probabilities for part in parts)])
+        marks = [np.empty(0, bool), *(part.unfamiliar for part in parts if part.unfamiliar is not None)]
+        return cls(manifest.labels, probabilities, np.concatenate(marks) if manifest.tells_unfamiliar else None)
 
     def __len__(self) -> int:
         return len(self.probabilities)
 
     def __getitem__(self, rows: slice) -> "Answers":
-        return Answers(self.labels, self.probabilities[rows])
+        return Answers(
+            self.labels, self.probabilities[rows], None if self.unfamiliar is None else self.unfamiliar[rows]
+        )
 
     def __iter__(self) -> Iterator[Answer]:
         return self.each(TOP_K)
 
     def each(self, top_k: int) -> Iterator[Answer]:
-        for ranking in self.rankings(top_k):
+        marks = [None] * len(self) if self.unfamiliar is None else self.unfamiliar.tolist()
+        for ranking, unfamiliar in zip(self.rankings(top_k), marks, strict=True):
             label = next(iter(ranking))
-            yield Answer(label, ranking[label], ranking)
+            yield Answer(label, ranking[label], ranking, unfamiliar)
 
     def best(self, count: int) -> Array:
         """The indexes of each row's likeliest classes. Of equal ones, the earlier comes first."""
@@ -86,14 +98,13 @@ def position(item: Item) -> dict[str, Any]:
     return {"start": span.start, "end": span.end, **times}
 
 
-def as_detailed_reply(items: Sequence[Item], rankings: Iterator[Ranking]) -> Any:
+def as_detailed_reply(items: Sequence[Item], answers: Iterator[Answer]) -> Any:
     """Reply as `as_reply` does, but with an object for each answer, in which a window also has its position."""
 
     def details(item: Item) -> dict[str, Any]:
         if item.error:
             return {"error": str(item.error), **position(item)}
-        ranking = next(rankings)
-        return {"label": next(iter(ranking)), "probabilities": ranking, **position(item)}
+        return next(answers).details() | position(item)
 
     return nested(items, map(details, items))
 

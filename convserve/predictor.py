@@ -49,12 +49,14 @@ class Predictor:
         """Return {label: probability}, best first, for a path, bytes, a PIL image, an array or a dict of columns.
 
         A list of those, a batch axis, several rows or a long log gives a list. With `details`, each answer is a dict
-        of `label`, `probabilities` and, for a window, its position.
+        of `label`, `probabilities`, `unfamiliar` and, for a window, its position.
         """
         if top_k < 1:
             raise InputError("top_k must be at least 1.")
         items, answers = self.answer(read_python(x, self.options))
-        return (as_detailed_reply if details else as_reply)(items, iter(answers.rankings(top_k)))
+        if details:
+            return as_detailed_reply(items, answers.each(top_k))
+        return as_reply(items, iter(answers.rankings(top_k)))
 
     def explain(self, x: Any) -> Any:
         """Answer as `predict` does, but with a dict of `label`, `probabilities`, `input` and `importance` each."""
@@ -95,7 +97,7 @@ class Predictor:
         if 0 < len(samples) <= MAX_BATCH:
             return Answers.of_outputs(self.engine(np.array(samples)), self.bundle.manifest)
         batches = [samples[start : start + MAX_BATCH] for start in range(0, len(samples), MAX_BATCH)]
-        return Answers.joined(self.labels, list(map(self.run, batches)))
+        return Answers.joined(self.bundle.manifest, list(map(self.run, batches)))
 
     def answer(self, items: Iterable[Item]) -> tuple[list[Item], Answers]:
         """Answer one request of any size. Each chunk's samples are let go once it has run."""
@@ -107,7 +109,7 @@ class Predictor:
             results += chunk
         if error := refusal(results):
             raise error
-        return results, answers[0] if len(answers) == 1 else Answers.joined(self.labels, answers)
+        return results, answers[0] if len(answers) == 1 else Answers.joined(self.bundle.manifest, answers)
 
     def samples(
         self, source: str | Path, flags: TableFlags | None = None, *, labelled: bool = False

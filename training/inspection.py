@@ -58,10 +58,11 @@ def inspect(
         for row in rows
     ]
     if given is not None:
-        [(label, probability, _)] = predictor.run([sample])
+        [answer] = predictor.run([sample])
+        said = f"{answer.label} ({answer.probability:.1%}{', unfamiliar' if answer.unfamiliar else ''})"
         path = Path(output or f"{bundle.name}-inspect.png")
-        _sheet(f"{bundle} says {label} ({probability:.1%})", _panels(given, sample, stages)).save(path, "PNG")
-        lines += ["", f"Predicted {label} ({probability:.1%}). Wrote {path}."]
+        _sheet(f"{bundle} says {said}", _panels(given, sample, stages)).save(path, "PNG")
+        lines += ["", f"Predicted {said}. Wrote {path}."]
     return "\n".join(lines)
 
 

@@ -45,7 +45,7 @@ def predict(
             for item, answer in predictor.stream(file, table, top_k=top_k):
                 window = position(item)
                 if answer:
-                    print(dumps({"id": item.id, **window, "label": answer.label, "probabilities": answer.ranking}))
+                    print(dumps({"id": item.id, **window, **answer.details()}))
                 else:
                     failed = True
                     place = f", window from step {item.span.start}" if item.span else ""

@@ -81,6 +81,7 @@ def score(
         lone_name = f"{Path(inputs.source.path).name}:" if inputs.source.file else ""
         top_k = min(top_k, len(labels))
         layout = Output(kind, labels, bundle.version, options.windowed, kept, top_k, all_probabilities, lone_name)
+        layout = replace(layout, tells_unfamiliar=bundle.manifest.tells_unfamiliar)
         if segments:
             layout = replace(layout, segment_windows=_least_windows(bundle))
         chunker = Chunker(inputs, fingerprint, options, skipped=state.chunks)

@@ -16,7 +16,7 @@ import orjson
 from convserve.answers import Answers
 from convserve.errors import InputError, missing_extra
 from convserve.items import Array, Item
-from convserve.scoring.segments import noted, segments
+from convserve.scoring.segments import answers_of, noted, segments
 
 Kind = Literal["csv", "jsonl", "parquet"]
 KINDS: dict[str, Kind] = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
@@ -46,6 +46,7 @@ class Output:
     top_k: int
     all_probabilities: bool
     id_prefix: str  # The only input needs no name before its rows' ids.
+    tells_unfamiliar: bool = False
     segment_windows: int = 0  # With --segments, a state must last this many windows.
 
     @cached_property
@@ -57,6 +58,8 @@ class Output:
         for rank in ["", *(f"_{rank}" for rank in range(2, self.top_k + 1))]:
             columns |= {f"label{rank}": "string", f"probability{rank}": "float64"}
         columns |= {"model_version": "string", "error": "string"}
+        if self.tells_unfamiliar:
+            columns["unfamiliar"] = "bool"
         if self.all_probabilities:
             columns |= {f"p_{label}": "float64" for label in self.labels}
         for name in self.kept:
@@ -89,6 +92,8 @@ class Output:
         for ranked in answers.best(self.top_k).T:
             columns += [spread(labels[ranked]), spread(rounded[np.arange(len(ranked)), ranked])]
         columns += [[self.version] * len(items), [error and text([error])[0] for error in errors]]
+        if self.tells_unfamiliar and (unfamiliar := answers.unfamiliar) is not None:
+            columns.append(spread(np.where(unfamiliar, "true", "false") if self.kind == "csv" else unfamiliar))
         columns += map(spread, rounded.T if self.all_probabilities else ())
         if self.kept:
             columns += map(text, zip(*(item.kept or [""] * len(self.kept) for item in items), strict=True))
@@ -104,8 +109,8 @@ class Output:
             file.write(plain.header())
             stretches = segments(lines, self.segment_windows)
             while group := list(islice(stretches, 1024)):
-                means = np.array([mean for _, mean in group if mean is not None]).reshape(-1, len(self.labels))
-                file.write(plain.encode([item for item, _ in group], Answers(self.labels, means)))
+                answers = answers_of(self.labels, [mean for _, mean in group if mean is not None])
+                file.write(plain.encode([item for item, _ in group], answers))
 
     def write_parquet(self, json_lines: Path, output: Path) -> None:
         pyarrow = _pyarrow()

@@ -18,7 +18,7 @@ REMAINDER = InputError("These last steps are too few for a window.")
 
 @dataclass
 class Run:
-    """Windows in a row. `total` sums their probabilities."""
+    """Windows in a row. `total` sums their probabilities, and last counts the unfamiliar ones: a state of its own."""
 
     first: Item
     last: Item
@@ -35,7 +35,8 @@ class Run:
 
 def noted(items: list[Item], answers: Answers) -> bytes:
     """Write a line of JSON for each window. A file's name may hold bytes that are no text."""
-    rows = iter(answers.probabilities.tolist())
+    unfamiliar = np.zeros(len(answers)) if answers.unfamiliar is None else answers.unfamiliar
+    rows = iter(np.column_stack([answers.probabilities, unfamiliar]).tolist())
     lines: Iterator[list[object]] = (
         [_as_text(item.id), item.span, item.kept, _as_text(str(item.error or "")), [] if item.error else next(rows)]
         for item in items
@@ -44,7 +45,7 @@ def noted(items: list[Item], answers: Answers) -> bytes:
 
 
 def segments(lines: Iterable[bytes], least_windows: int) -> Iterator[tuple[Item, Array | None]]:
-    """Yield each stretch with its mean probabilities. A state must last `least_windows` to begin one."""
+    """Yield each stretch with the mean of its windows' rows. A state must last `least_windows` to begin one."""
     for _, windows in groupby(_numbered_by_recording(map(_window, lines)), lambda pair: pair[0]):
         runs = _merged(_smoothed(_merged(window for _, window in windows), least_windows))
         current = next(runs)
@@ -57,6 +58,11 @@ def segments(lines: Iterable[bytes], least_windows: int) -> Iterator[tuple[Item,
         yield _stretch(current, begins, current.last.span)
         if current.last.span and current.last.span.remainder:
             yield replace(current.last, span=current.last.span.remainder, error=REMAINDER), None
+
+
+def answers_of(labels: tuple[str, ...], means: list[Array]) -> Answers:
+    rows = np.array(means).reshape(-1, len(labels) + 1)
+    return Answers(labels, rows[:, :-1], rows.argmax(axis=1) == len(labels))
 
 
 def _window(line: bytes) -> Run:

@@ -32,7 +32,8 @@ class Query(Payload):
     """A payload for a bundle. A protocol says how it is read and how its result is written, and nothing between."""
 
     explains = False
-    top_k: int | None = TOP_K  # None if its entries are no rankings
+    top_k = TOP_K
+    is_plain = True  # Its entries are the usual rankings, which are made for a whole batch at once.
     items: list[Item]
 
     def read(self, predictor: Predictor) -> list[Item]:
@@ -40,11 +41,11 @@ class Query(Payload):
 
     def entries(self, answers: Answers) -> list[Any]:
         """Keep only what the result needs of some samples' answers."""
-        return answers.rankings(self.top_k or TOP_K)
+        return answers.rankings(self.top_k)
 
     def entry_bytes(self, classes: int, label_bytes: int) -> int:
         """Estimate what one sample takes in the result."""
-        return min(classes, self.top_k or TOP_K) * (label_bytes + 26)
+        return min(classes, self.top_k) * (label_bytes + 26)
 
     def write(self, items: list[Item], entries: list[Any]) -> object:
         """The entries are those of the items that have no error, in order."""
@@ -78,7 +79,7 @@ class BundleModel:
                         samples.append(item.value)
             ends.append(len(samples))
         answers = self.predictor.run(samples)
-        rankings = answers.rankings() if any(query.top_k == TOP_K for query in queries) else []
+        rankings = answers.rankings() if any(query.is_plain for query in queries) else []
         metrics.batches.append((self.key, answers.best_labels()))
         results: list[object] = []
         start = 0
@@ -86,7 +87,7 @@ class BundleModel:
             if isinstance(items, InputError):
                 results.append(items)
             else:
-                entries = rankings[start:end] if query.top_k == TOP_K else query.entries(answers[start:end])
+                entries = rankings[start:end] if query.is_plain else query.entries(answers[start:end])
                 results.append(query.write(items, entries))
             start = end
         return results

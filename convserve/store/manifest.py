@@ -45,6 +45,7 @@ class Manifest(Stored):
     input: Contract
     labels: Annotated[tuple[str, ...], Field(min_length=2)]
     independent_labels: bool = omitted_if(False)  # Each logit has its own sigmoid, so any number of labels may hold.
+    tells_unfamiliar: bool = omitted_if(False)  # The logits of unfamiliar input, and of no other, sum to less than 0.
     files: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], str]  # name -> SHA-256
     probe: Probe
     batch_limit: PositiveInt | None = None  # for an imported graph that works at one batch size only

@@ -8,7 +8,7 @@ from convserve.server.http.replies import Reply, json_reply
 from convserve.server.http.routes import Route
 from convserve.server.models import BundleModel
 from convserve.server.protocols import Service
-from convserve.server.protocols.tensors import OUTPUTS, Inference
+from convserve.server.protocols.tensors import Inference, outputs_of
 from convserve.server.protocols.torchserve import Explanation, Prediction
 
 
@@ -47,13 +47,12 @@ async def model_ready(service: Service, request: Request) -> Reply:
 
 async def model_metadata(service: Service, request: Request) -> Reply:
     model = await service.catalog.find(request.call.name, request.call.version)
-    shapes = {"probabilities": [-1, len(model.predictor.labels)], "label": [-1]}
     described = {
         "name": model.bundle.name,
         "versions": service.catalog.versions[model.bundle.name],
         "platform": "onnx_onnxv1" if model.predictor.engine.description.startswith("ONNX") else "pytorch_torchscript",
         "inputs": [{"name": "input", "datatype": "FP32", "shape": [-1, *_sample_shape(model)]}],
-        "outputs": [{"name": name, "datatype": kind, "shape": shapes[name]} for name, kind in OUTPUTS.items()],
+        "outputs": [{"name": name, "datatype": kind, "shape": [-1, *shape]} for name, kind, shape in _outputs(model)],
         "labels": model.predictor.labels,
     }
     return json_reply(described, 200, model.headers)
@@ -67,11 +66,17 @@ async def triton_config(service: Service, request: Request) -> Reply:
         "max_batch_size": model.predictor.limits.max_samples,
         "input": [{"name": "input", "data_type": "TYPE_FP32", "format": layout, "dims": _sample_shape(model)}],
         "output": [
-            {"name": "probabilities", "data_type": "TYPE_FP32", "dims": [len(model.predictor.labels)]},
-            {"name": "label", "data_type": "TYPE_STRING", "dims": []},
+            {"name": name, "data_type": "TYPE_STRING" if kind == "BYTES" else f"TYPE_{kind}", "dims": shape}
+            for name, kind, shape in _outputs(model)
         ],
     }
     return json_reply(config, 200, model.headers)
+
+
+def _outputs(model: BundleModel) -> list[tuple[str, str, list[int]]]:
+    """Return each output's name, datatype and shape for one sample."""
+    classes, outputs = len(model.predictor.labels), outputs_of(model.predictor)
+    return [(name, datatype, [classes] if name == "probabilities" else []) for name, datatype in outputs.items()]
 
 
 def _sample_shape(model: BundleModel) -> list[int]:

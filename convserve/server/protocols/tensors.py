@@ -16,14 +16,14 @@ from convserve.server.http.replies import Reply
 from convserve.server.protocols.torchserve import Prediction
 
 JSON_LENGTH = b"inference-header-content-length"
-OUTPUTS = {"probabilities": "FP32", "label": "BYTES"}
+OUTPUTS = {"probabilities": "FP32", "label": "BYTES", "unfamiliar": "BOOL"}
 BINARY_TYPES = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"}
 BINARY_TYPES |= {f"{sign}INT{8 * size}": f"<{sign.lower() or 'i'}{size}" for sign in ("", "U") for size in (1, 2, 4, 8)}
 LENGTH = struct.Struct("<I")
 
 
 class Inference(Prediction):
-    top_k = None
+    is_plain = False
 
     def read(self, predictor: Predictor) -> list[Item]:
         request = self.request
@@ -32,7 +32,7 @@ class Inference(Prediction):
             raise InputError("Send JSON, and any Inference-Header-Content-Length as its length in bytes.")
         body = _typed(parse_request_json(request.body[: int(declared)], predictor.limits), dict, "The request")
         self._id = None if body.get("id") is None else _typed(body["id"], str, "id")
-        self._outputs = _requested_outputs(body)
+        self._outputs = _requested_outputs(body, outputs_of(predictor))
         inputs = _typed(body.get("inputs"), list, "inputs")
         if len(inputs) != 1:
             raise InputError(f"Got {len(inputs)} inputs. The model takes one: {predictor.contract.describe()}.")
@@ -59,7 +59,9 @@ class Inference(Prediction):
     def entry_bytes(self, classes: int, label_bytes: int) -> int:
         total = 0
         for name, is_binary, listed in self._outputs:
-            if listed or name == "label":
+            if name == "unfamiliar":
+                total += len("false,")
+            elif listed or name == "label":
                 total += min(classes, listed or 1) * (label_bytes + 18)
             else:
                 total += classes * (4 if is_binary else 22)
@@ -73,10 +75,10 @@ class Inference(Prediction):
         for (name, is_binary, _), *parts in zip(self._outputs, *entries, strict=True):
             values = parts[0] if len(parts) == 1 else np.concatenate(parts)
             is_text = values.dtype == object
-            output: dict[str, object] = {"name": name, "datatype": "BYTES" if is_text else "FP32"}
+            output: dict[str, object] = {"name": name, "datatype": "BYTES" if is_text else OUTPUTS[name]}
             output["shape"] = values.shape
             if is_binary:
-                tail.append(b"".join(map(_element, values.flat)) if is_text else values.astype("<f4").tobytes())
+                tail.append(b"".join(map(_element, values.flat)) if is_text else values.tobytes())
                 output["parameters"] = {"binary_data_size": len(tail[-1])}
             else:
                 output["data"] = values.ravel().tolist()
@@ -89,7 +91,16 @@ class Inference(Prediction):
         return Reply(200, b"".join([head, *tail]), headers, b"application/octet-stream")
 
 
+def outputs_of(predictor: Predictor) -> dict[str, str]:
+    """Return the datatype of each output that this model has."""
+    can_tell = predictor.bundle.manifest.tells_unfamiliar
+    return {name: datatype for name, datatype in OUTPUTS.items() if can_tell or name != "unfamiliar"}
+
+
 def _values(answers: Answers, output: str, classes: int) -> Array:
+    if output == "unfamiliar":
+        assert answers.unfamiliar is not None
+        return answers.unfamiliar
     if classes:
         rows = zip(answers.probabilities, answers.best(classes).tolist(), strict=True)
         return np.array([[f"{row[i]:f}:{i}:{answers.labels[i]}" for i in best] for row, best in rows], object)
@@ -107,14 +118,14 @@ def _parameters(holder: dict[str, Any]) -> Any:
     return _typed(holder.get("parameters") or {}, dict, "parameters")
 
 
-def _requested_outputs(body: dict[str, Any]) -> list[tuple[str, bool, int]]:
+def _requested_outputs(body: dict[str, Any], offered: dict[str, str]) -> list[tuple[str, bool, int]]:
     """Each output's name, whether it goes as binary, and how many classes it lists."""
     all_binary = _parameters(body).get("binary_data_output", False)
     requested = {}
-    for output in _typed(body.get("outputs") or [{"name": name} for name in OUTPUTS], list, "outputs"):
+    for output in _typed(body.get("outputs") or [{"name": name} for name in offered], list, "outputs"):
         name = _typed(_typed(output, dict, "An output").get("name"), str, "An output's name")
-        if name not in OUTPUTS:
-            raise InputError(f"There is no output {shorten(name)}. The model has {' and '.join(OUTPUTS)}.")
+        if name not in offered:
+            raise InputError(f"There is no output {shorten(name)}. The model has {', '.join(offered)}.")
         classes = _typed(_parameters(output).get("classification", 0), int, "classification")
         requested[name] = name, bool(_parameters(output).get("binary_data", all_binary)), min(max(0, classes), 10**6)
     return list(requested.values())

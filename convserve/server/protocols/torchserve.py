@@ -6,7 +6,7 @@ from typing import Any
 
 import orjson
 
-from convserve.answers import as_detailed_reply, as_reply
+from convserve.answers import Answers, as_detailed_reply, as_reply
 from convserve.errors import InputError, shorten
 from convserve.items import Item
 from convserve.predictor import Predictor
@@ -28,6 +28,7 @@ class Prediction(Query):
         if options := request.call.options:
             self.top_k = _top_k(options["top_k"][-1]) if "top_k" in options else self.top_k
             self.has_details = "details" in options and _is_true(options["details"][-1])
+            self.is_plain = False
 
     @classmethod
     def submit(cls, service: Service, request: Request) -> Coroutine[Any, Any, None] | None:
@@ -48,6 +49,9 @@ class Prediction(Query):
 
     def read(self, predictor: Predictor) -> list[Item]:
         return predictor.read(self.request.body)
+
+    def entries(self, answers: Answers) -> list[Any]:
+        return list(answers.each(self.top_k)) if self.has_details else super().entries(answers)
 
     def write(self, items: list[Item], entries: list[Any]) -> Reply | Exception:
         answer = (as_detailed_reply if self.has_details else as_reply)(items, iter(entries))
