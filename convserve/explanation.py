@@ -1,14 +1,15 @@
 """Which pixels or time steps drove an answer, found by hiding patches of the input in turn."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
 
 from convserve.answers import Answers
-from convserve.errors import LimitError
-from convserve.items import Array, Sample
+from convserve.errors import InputError, LimitError
+from convserve.items import Array, Item, Sample
 from convserve.limits import MAX_BATCH, Limits
 from convserve.store.manifest import Manifest
 
@@ -61,6 +62,15 @@ def check_count(count: int, shape: tuple[int, ...], limits: Limits) -> None:
     most = max(1, min(limits.max_samples // len(_patches(shape)), REPLY_VALUES // int(np.prod(shape))))
     if count > most:
         raise LimitError(f"The input has {count:,} samples, and this model explains up to {most:,} at a time.")
+
+
+def one_of(items: list[Item], index: int) -> Item:
+    """Pick a prepared item, to be answered as if it had come alone."""
+    if index >= len(items):
+        raise InputError(f"There is no sample {index}. The input has {len(items):,}, counted from 0.")
+    if error := items[index].error:
+        raise InputError(str(error))
+    return replace(items[index], place=())
 
 
 def _patches(shape: tuple[int, ...]) -> list[tuple[slice, ...]]:

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from convserve.errors import InputError
-from convserve.items import Array, Batch, Item, Sample, Signal, Span
+from convserve.items import Array, Batch, Item, Signal, Span
 from convserve.preprocessing.preprocessor import Preprocessor, WindowError
 from convserve.preprocessing.resampling import resampled
 from convserve.preprocessing.timeline import Timeline, are_sound
@@ -21,6 +22,15 @@ WORKING_COPIES = 4
 
 class ShortStretchError(InputError):
     """The data is sound, but there is too little of it for one window."""
+
+
+def _too_short(steps: int, length: int, is_labelled: bool) -> ShortStretchError:
+    if is_labelled:
+        return ShortStretchError(
+            f"This stretch has {steps} steps, and a window needs at least {length}. "
+            "A stretch ends with its file or id, at a new label and at a gap in time."
+        )
+    return ShortStretchError(f"The recording has {steps} steps, and the model needs at least {length}. Record longer.")
 
 
 class SignalPreprocessor(Preprocessor):
@@ -56,6 +66,13 @@ class SignalPreprocessor(Preprocessor):
         signal = item.value
         if type(signal) is np.ndarray and signal.shape == self.shape and (sample := self._stacked(signal)) is not None:
             return [self._holding(item, sample)]
+        timeline = self.timeline_of(signal)
+        if self._has_windows:
+            return self._windows(item, timeline)
+        return [self._holding(item, self._at_length(self._at_own_rate(timeline)).astype(np.float32))]
+
+    def timeline_of(self, signal: Any) -> Timeline:
+        """Take the value of a reader's item, and arrange it as the model's channels."""
         if isinstance(signal, (ImageFile, Image.Image)):
             takes = self._contract.describe()
             raise InputError(f"Got an image, but the model takes a signal: {takes}. Send JSON, CSV or .npy.")
@@ -66,12 +83,19 @@ class SignalPreprocessor(Preprocessor):
             values = values.mean(axis=0, keepdims=True)
         if len(values) != self._channels:
             raise self._wrong_shape(signal, values)
-        timeline = Timeline(signal, values, self._contract)
-        if self._has_windows:
-            return self._windows(item, signal, timeline)
-        return [self._holding(item, self._whole(signal, timeline))]
+        return Timeline(signal, values, self._contract)
 
-    def _whole(self, signal: Signal, timeline: Timeline) -> Sample:
+    def steps_used(self, timeline: Timeline) -> range:
+        """Return which steps of a signal a model without windows hears. One that is too long may be cut."""
+        variable, steps = self._contract.variable_length, timeline.values.shape[1]
+        values = self._at_own_rate(timeline)
+        if not variable or variable.fit == "resample" or values.shape[1] <= self._length:
+            return range(steps)
+        first, pace = 0 if variable.fit == "pad" else self._loudest(values), steps / values.shape[1]
+        return range(round(first * pace), round((first + self._length) * pace))
+
+    def _at_own_rate(self, timeline: Timeline) -> Array:
+        signal = timeline.signal
         values = timeline.stretch(0, timeline.values.shape[1])
         steps = round(values.shape[1] / timeline.pace)
         if timeline.pace != 1 and not self._contract.variable_length:
@@ -80,7 +104,7 @@ class SignalPreprocessor(Preprocessor):
             steps = self._length if is_about_as_long else steps
         if steps not in self._lengths:
             raise self._wrong_shape(signal, values)
-        return self._at_length(values if steps == values.shape[1] else resampled(values, steps)).astype(np.float32)
+        return values if steps == values.shape[1] else resampled(values, steps)
 
     def _at_length(self, values: Array) -> Array:
         variable, length, steps = self._contract.variable_length, self._length, values.shape[1]
@@ -94,9 +118,13 @@ class SignalPreprocessor(Preprocessor):
             return np.array([np.interp(moments, np.arange(steps), channel) for channel in values])
         if lacking:
             return np.pad(values, ((0, 0), (lacking // 2, lacking - lacking // 2)))
+        first = self._loudest(values)
+        return values[:, first : first + length]
+
+    def _loudest(self, values: Array) -> int:
+        """Return the step at which the loudest part of the model's length begins."""
         energy = np.cumsum(np.square(values, dtype=np.float64).sum(axis=0))
-        loudest = int((energy[length - 1 :] - np.concatenate([[0], energy[:-length]])).argmax())
-        return values[:, loudest : loudest + length]
+        return int((energy[self._length - 1 :] - np.concatenate([[0], energy[: -self._length]])).argmax())
 
     def _wrong_shape(self, signal: Signal, values: Array) -> InputError:
         if signal.is_sound:
@@ -106,7 +134,7 @@ class SignalPreprocessor(Preprocessor):
         error = wrong_shape(values.shape, self._contract)
         return error.at(f"The recording from {signal.locate(-1, 0)}") if signal.locate else error
 
-    def _windows(self, item: Item, signal: Signal, timeline: Timeline) -> list[Item]:
+    def _windows(self, item: Item, timeline: Timeline) -> list[Item]:
         """Labelled windows begin anew after a gap. Others keep their grid, so that each answer's position is known."""
         steps, (length, stride) = timeline.values.shape[1], self._contract.window_at(timeline.pace)
         windows, breaks = [], timeline.breaks()
@@ -116,10 +144,7 @@ class SignalPreprocessor(Preprocessor):
         }
         for first, last in pairwise([0, *([] if item.label is None else breaks), steps]):
             if last - first < length:
-                error = ShortStretchError(
-                    f"This stretch has {last - first} steps, and a window needs at least {length}. "
-                    "A stretch ends with its file or id, and in labelled data at a new label or a gap in time."
-                )
+                error = _too_short(last - first, length, is_labelled=item.label is not None)
                 windows.append(replace(item, value=None, error=error, span=timeline.span(first, last)))
             for start in range(first, last - length + 1, stride):
                 span = timeline.span(start, start + length)
@@ -129,10 +154,11 @@ class SignalPreprocessor(Preprocessor):
                     span = span._replace(follows_gap=True)
                 if start + stride + length > last > start + length:
                     span = span._replace(remainder=timeline.span(start + length, last))
-                windows.append(self._window(item, signal, timeline, span, is_one_of_many=steps > length))
+                windows.append(self._window(item, timeline, span, is_one_of_many=steps > length))
         return windows
 
-    def _window(self, item: Item, signal: Signal, timeline: Timeline, span: Span, is_one_of_many: bool) -> Item:
+    def _window(self, item: Item, timeline: Timeline, span: Span, is_one_of_many: bool) -> Item:
+        signal = timeline.signal
         start, length = span.start - signal.first_step, span.end - span.start
         place = (*item.place, span.start) if is_one_of_many else item.place
         kept = tuple([spelling(cells[start]) for cells in signal.kept_cells]) or item.kept

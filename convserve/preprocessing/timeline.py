@@ -25,7 +25,7 @@ class Timeline:
     """A signal as one model sees it. Steps are the signal's own, whatever the model's rate."""
 
     def __init__(self, signal: Signal, values: Array, contract: SignalContract) -> None:
-        self.values, self._times, self._signal, self._contract = values, signal.times, signal, contract
+        self.values, self._times, self.signal, self._contract = values, signal.times, signal, contract
         if contract.fill:
             self.values = with_short_runs_filled(values, contract.fill)
             if self._times is not None:
@@ -69,10 +69,10 @@ class Timeline:
 
     def span(self, start: int, end: int) -> Span:
         """The times are the cells of the first and the last step, or else seconds if the rate is known."""
-        first, cells = self._signal.first_step, self._signal.time_cells
+        first, cells = self.signal.first_step, self.signal.time_cells
         if cells is not None:
             return Span(first + start, first + end, spelling(cells[start]), spelling(cells[end - 1]))
-        if rate := self._signal.rate or self._contract.rate:
+        if rate := self.signal.rate or self._contract.rate:
             return Span(first + start, first + end, f"{(first + start) / rate:.4f}", f"{(first + end - 1) / rate:.4f}")
         return Span(first + start, first + end)
 
@@ -82,11 +82,11 @@ class Timeline:
         if self._times is None or not (len(pauses) and self._contract.fill and self._tick):
             return pauses, pauses, np.zeros(len(pauses), bool)
         lengths = self._times[start + pauses] - self._times[start + pauses - 1]
-        missing = np.rint(lengths / (self._signal.time_step or self._tick)) - 1
+        missing = np.rint(lengths / (self.signal.time_step or self._tick)) - 1
         return pauses, missing, (missing >= 0) & (missing <= self._contract.fill)
 
     def _check_pace(self) -> None:
-        signal, contract = self._signal, self._contract
+        signal, contract = self.signal, self._contract
         may_be_another_unit = not (signal.rate and contract.rate) and not 1 / MOST_PACE <= self.pace <= MOST_PACE
         if contract.preprocessing < 2 or may_be_another_unit:
             raise self._other_rate(signal.time_step or 1 / (signal.rate or 1))
@@ -125,5 +125,5 @@ class Timeline:
             )
 
     def _place(self, channel: int, step: int | np.integer) -> str:
-        locate = self._signal.locate
+        locate = self.signal.locate
         return locate(channel, int(step)) if locate else f"step {step} of channel {channel} (counted from 0)"

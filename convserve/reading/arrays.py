@@ -141,12 +141,27 @@ def wrong_shape(shape: tuple[int, ...], contract: ImageContract | SignalContract
     if channels > 1 and shape[-1:] == (math.prod(contract.shape),):
         hint = "A flat list does not say which number belongs to which channel: nest it, a list per channel."
     elif isinstance(contract, SignalContract):
-        hint = "Send [channels, steps] or [steps, channels], with a leading axis for a batch."
+        hint = _signal_hint(shape, contract)
     elif size[0] != size[1] and size[::-1] in (list(shape[i : i + 2]) for i in range(len(shape))):
         hint = "Height and width seem to be swapped: send rows from top to bottom."
     else:
         hint = "Arrays are never resized: resize it yourself, or send an image file."
     return InputError(f"Got shape {list(shape)}, but the model takes {contract.describe()}. {hint}")
+
+
+def _signal_hint(shape: tuple[int, ...], contract: SignalContract) -> str:
+    """Where the channels are right, the length is at fault and the layout is not."""
+    channels, lengths = contract.shape[0], contract.lengths
+    one_sample = shape[-2:] if len(shape) > 1 else (1, *shape)
+    if len(shape) in (1, 2, 3) and channels in one_sample:
+        steps = one_sample[1 - one_sample.index(channels)]
+        if steps < lengths.start:
+            return f"With {steps} steps, it is too short."
+        if steps >= lengths.stop:
+            return f"With {steps} steps, it is too long. Cut it, or train with --window for long logs."
+    if len(shape) == 2 and any(size in lengths for size in shape) and channels > 1:
+        return "The number of channels differs. Send [channels, steps] or [steps, channels]."
+    return "Send [channels, steps] or [steps, channels], with a leading axis for a batch."
 
 
 def from_lists(nested: list[Any]) -> Array:

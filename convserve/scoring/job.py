@@ -23,6 +23,7 @@ from convserve.scoring.processes import score_here
 from convserve.scoring.progress import progress_bar
 from convserve.scoring.ray_session import ray_session
 from convserve.scoring.scorer import Scored, Scorer
+from convserve.segments import least_windows_of
 from convserve.store.manifest import Bundle, checksum
 from convserve.store.versions import Store
 
@@ -106,11 +107,10 @@ def score(
 
 
 def _least_windows(bundle: Bundle) -> int:
-    """One odd moment touches every window that overlaps it, so a state must outlast those."""
     contract = bundle.manifest.input
     if contract.kind != "signal" or not contract.windows:
         raise InputError(f"--segments joins windows, and {bundle} was not trained with --window.")
-    return max(2, -(-contract.shape[1] // contract.windows.stride))
+    return least_windows_of(contract)
 
 
 def _resume_or_start(

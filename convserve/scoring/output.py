@@ -16,7 +16,7 @@ import orjson
 from convserve.answers import Answers
 from convserve.errors import InputError, missing_extra
 from convserve.items import Array, Item
-from convserve.scoring.segments import answers_of, noted, segments
+from convserve.segments import answers_of, noted, segments
 
 Kind = Literal["csv", "jsonl", "parquet"]
 KINDS: dict[str, Kind] = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}

@@ -9,7 +9,7 @@ import numpy as np
 
 from convserve.answers import TOP_K, Answers
 from convserve.errors import InputError, LimitError, UnavailableError
-from convserve.explanation import check_count
+from convserve.explanation import check_count, one_of
 from convserve.items import Item
 from convserve.limits import MAX_BATCH, MIB, MemoryBudget
 from convserve.predictor import Predictor
@@ -34,6 +34,7 @@ class Query(Payload):
     explains = False
     top_k = TOP_K
     is_plain = True  # Its entries are the usual rankings, which are made for a whole batch at once.
+    only_sample: int | None = None  # If it is set, this one of the input's samples or windows is explained alone.
     items: list[Item]
 
     def read(self, predictor: Predictor) -> list[Item]:
@@ -130,11 +131,14 @@ class BundleModel:
         return items
 
     def _explain(self, query: Query, items: list[Item]) -> object:
-        check_count(self.predictor.count(items), self.predictor.contract.shape, self.predictor.limits)
+        if query.only_sample is None:
+            check_count(self.predictor.count(items), self.predictor.contract.shape, self.predictor.limits)
         with _holding(self.predictor.cost(items)):
             [prepared] = self.predictor.prepare([items])
         if isinstance(prepared, InputError):
             return prepared
+        if query.only_sample is not None:
+            prepared = [one_of(prepared, query.only_sample)]
         entries = self.predictor.explain_items(prepared)
         metrics.batches.append((self.key, [entry["label"] for entry in entries]))
         return query.write(prepared, entries)

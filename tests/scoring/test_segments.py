@@ -15,7 +15,7 @@ from convserve.items import Item, Span
 from convserve.preprocessing import preprocessor_for
 from convserve.reading.formats import read_item
 from convserve.reading.options import ReadOptions
-from convserve.scoring.segments import noted, segments
+from convserve.segments import noted, segments
 from convserve.store.contract import SignalContract, Windows
 
 

@@ -51,6 +51,10 @@ OPTIONS["details"] = {
     "description": "Answer with objects that have label, probabilities and, for a window, start, end and their times.",
     "schema": {"type": "boolean", "default": False},
 }
+OPTIONS["sample"] = {
+    "description": "Explain only this one of the input's samples or windows, counted from 0.",
+    "schema": INTEGER | {"minimum": 0},
+}
 ERRORS = {
     "400": "The input does not fit the model.",
     "401": "The API key is missing or wrong.",

@@ -26,7 +26,7 @@ class Prediction(Query):
         self.size, self.arrived, self.started = len(request.body), request.arrived, request.arrived
         self.is_large = self.size > SMALL_BODY or self.explains
         if options := request.call.options:
-            self.top_k = _top_k(options["top_k"][-1]) if "top_k" in options else self.top_k
+            self.top_k = _whole_number("top_k", options["top_k"][-1], 1) if "top_k" in options else self.top_k
             self.has_details = "details" in options and _is_true(options["details"][-1])
             self.is_plain = False
 
@@ -66,10 +66,15 @@ class Prediction(Query):
 class Explanation(Prediction):
     explains = True
 
+    def __init__(self, request: Request, model: BundleModel) -> None:
+        super().__init__(request, model)
+        if "sample" in request.call.options:
+            self.only_sample = _whole_number("sample", request.call.options["sample"][-1], least=0)
 
-def _top_k(text: str) -> int:
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
-        raise InputError(f"top_k must be a whole number from 1, not {shorten(text)}.")
+
+def _whole_number(option: str, text: str, least: int) -> int:
+    if not re.fullmatch(r"0|[1-9][0-9]{0,8}", text) or int(text) < least:
+        raise InputError(f"{option} must be a whole number from {least}, not {shorten(text)}.")
     return int(text)
 
 
@@ -94,6 +99,14 @@ ROUTES = [
         "Answer",
         "top_k details",
     ),
-    Route("POST PUT", f"/explanations/{MODEL}", Explanation.submit, "Show what drove the answer", "Data", "Explained"),
+    Route(
+        "POST PUT",
+        f"/explanations/{MODEL}",
+        Explanation.submit,
+        "Show what drove the answer",
+        "Data",
+        "Explained",
+        "sample",
+    ),
     Route("GET POST PUT", "/ping", ping, "Liveness, as in TorchServe", is_open=True),
 ]

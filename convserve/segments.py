@@ -11,6 +11,7 @@ import orjson
 from convserve.answers import Answers
 from convserve.errors import InputError
 from convserve.items import Array, Item, Span
+from convserve.store.contract import SignalContract
 
 FAILED = -1
 REMAINDER = InputError("These last steps are too few for a window.")
@@ -31,6 +32,12 @@ class Run:
 
     def followed_by(self, later: "Run") -> "Run":
         return Run(self.first, later.last, self.total + later.total, self.count + later.count)
+
+
+def least_windows_of(contract: SignalContract) -> int:
+    """One odd moment touches every window that overlaps it, so a state must outlast those."""
+    length, stride = contract.window_at(1)
+    return max(2, -(-length // stride))
 
 
 def noted(items: list[Item], answers: Answers) -> bytes:
