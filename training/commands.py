@@ -12,7 +12,7 @@ from convserve.store.contract import ImageFit, Interpolation
 
 from .options import ActivationName, PoolName, TypedOptions
 
-Promote = Annotated[bool, Parameter(help="Let the new version become the default, if it is compatible.")]
+Promote = Annotated[bool, Parameter(help="Make it the default if it beats guessing and is no worse than that.")]
 
 
 def train(

@@ -18,9 +18,8 @@ from convserve.engines import Device, resolve_device
 from convserve.engines.torchscript import torch_device
 from convserve.errors import ConvserveError, is_out_of_memory
 from convserve.items import Array
-from convserve.predictor import Predictor
 from convserve.reading.sources import Source
-from convserve.reports.evaluation import KEPT_MISTAKES, Doubts, Evaluation, Mistake, evaluate
+from convserve.reports.evaluation import KEPT_MISTAKES, Doubts, Evaluation, Mistake
 from convserve.reports.page import write_report
 from convserve.store.contract import SignalContract
 from convserve.store.manifest import EXAMPLES
@@ -36,6 +35,7 @@ from .data.examples import examples_of
 from .data.named import locate
 from .data.split import split
 from .exporting.bundles import export, proof_size
+from .gate import Gate, HeldOut, LabelledData
 from .learning.bandwidth import RESAMPLED, lowest_rate_share
 from .learning.calibration import LEAST_SAMPLES, calibrate, scale_logits
 from .learning.loop import Inputs, Trainer, diverged, image_lesson, logits_of, tune_process
@@ -108,12 +108,13 @@ def train(
         run.finish()
     if examples:
         (run.folder / EXAMPLES).write_bytes(examples_of(dataset))
-    publication = export(run.folder, name, store, promote=promote)
+    test_data = LabelledData("--test", locate(test), settings.table) if test else None
+    publication = export(run.folder, name, store, promote=promote, gate=Gate(test_data, run.held_out))
     console.print(publication.describe())
 
     tested = None
-    if test:
-        tested = evaluate(Predictor(publication.bundle, device="cpu"), locate(test), settings.table)
+    if test_data:
+        tested = test_data.evaluation(publication.bundle)
         console.print(f"Test {tested.describe()}")
     run.report(str(publication.bundle), validation, tested)
     return Result(publication, run.folder, validation, tested)
@@ -125,6 +126,7 @@ class Run:
         choice.settle_front_end(data, self._split)
         self._data, self._options, self._device, self._console = data, choice.options, device, console
         self._trained_on, self._epochs, self._temperature = self._split.training, 0, 1.0
+        self.held_out: HeldOut | None = None
         self._state, self._network = self._begin(choice)
         self._network.to(device)
         self._transfer = Transfer(data, self._split, choice.options, device, console) if choice.pretrained else None
@@ -196,7 +198,8 @@ class Run:
             x, y = self._tensors(held)
             self._temperature = calibrate(self._network.head, logits_of(self._network, x), y)
             self._state.training["temperature"] = self._temperature
-        result = self._measure(held)
+        result, predicted = self._measure(held)
+        self.held_out = HeldOut(self._data, held, predicted, groups=np.arange(len(self._data.items)))
         self._state.metrics.update({f"validation_{name}": value for name, value in result.metrics.items()})
         self._console.print(f"Validation {result.describe()}")
         return result
@@ -243,7 +246,7 @@ class Run:
     def report(self, title: str, validation: Evaluation | None, test: Evaluation | None) -> None:
         result, kind = (test, "test") if test else (validation, "held-out")
         if result is None:
-            result, kind = self._measure(self._trained_on), "training"
+            result, kind = self._measure(self._trained_on)[0], "training"
             result.seen_in_training = result.samples
         note = f"Measured on {result.samples:,} {kind} samples."
         doubts = Doubts([[self._data.items[index] for index in same] for same in copies(self._data)], self._suspects())
@@ -276,12 +279,12 @@ class Run:
             x, y = self._tensors(indices)
         return Trainer(network, x, y, options, image_lesson(network, x, options))
 
-    def _measure(self, indices: Array) -> Evaluation:
+    def _measure(self, indices: Array) -> tuple[Evaluation, Array]:
         result = Evaluation()
         confidences, predicted = logits_of(self._network, self._tensors(indices)[0]).softmax(1).max(1)
         for index, target, confidence in zip(indices.tolist(), predicted.tolist(), confidences.tolist(), strict=True):
             result.add(self._data.item(index), self._data.labels[target], confidence)
-        return result
+        return result, predicted.cpu().numpy()
 
     def _check_it_learned(self) -> None:
         """A run can blow up and stay finite: its loss ends far above guessing, or its outputs no longer vary."""

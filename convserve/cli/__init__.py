@@ -18,7 +18,7 @@ COMMANDS = {
     "quantize": ("convserve.training.commands", "Publish an int8 version for CPUs."),
     "inspect": ("convserve.training.commands", "List a model's layers, or draw what it sees in a file."),
     "models": ("convserve.cli.store", "List the models and versions in the store."),
-    "promote": ("convserve.cli.store", "Make a version the default, and pin it."),
+    "promote": ("convserve.cli.store", "Make a version the default, or try it beside the default."),
     "predict": ("convserve.cli.predict", "Classify files, printing a line of JSON per sample."),
     "evaluate": ("convserve.cli.predict", "Measure a model on labelled data."),
     "score": ("convserve.cli.score", "Score any amount of data into a file, here or on Ray."),

@@ -3,6 +3,7 @@
 import hashlib
 import heapq
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from convserve.items import Item, Sample
 from convserve.predictor import Predictor
 from convserve.preprocessing.signal import ShortStretchError
 from convserve.reading.options import TableFlags
-from convserve.store.manifest import FINGERPRINTS
+from convserve.store.manifest import FINGERPRINTS, Bundle
 
 NO_LABEL = "There is no label. Use a folder per class, or give --label a column or a file name's pattern, as '^(.+?)_'."
 CONFIDENCE_BINS = 15
@@ -25,6 +26,12 @@ FINGERPRINT_BYTES = 8
 
 def fingerprint(sample: Sample) -> bytes:
     return hashlib.sha256(sample.tobytes()).digest()[:FINGERPRINT_BYTES]
+
+
+def training_fingerprints(bundle: Bundle) -> set[bytes]:
+    """An imported model has none."""
+    known = bundle.read(FINGERPRINTS) if FINGERPRINTS in bundle.manifest.files else b""
+    return {known[at : at + FINGERPRINT_BYTES] for at in range(0, len(known), FINGERPRINT_BYTES)}
 
 
 class Mistake(NamedTuple):
@@ -138,15 +145,21 @@ class Evaluation:
         return "\n".join(lines)
 
 
-def evaluate(predictor: Predictor, data: str | Path, flags: TableFlags | None = None) -> Evaluation:
+def evaluate(
+    predictor: Predictor,
+    data: str | Path,
+    flags: TableFlags | None = None,
+    observe: Callable[[Item, str, bool], None] = lambda item, predicted, was_learned: None,
+) -> Evaluation:
     """A sample of a class that the model lacks counts as wrong. So does one that cannot be scored."""
     result, bundle = Evaluation(), predictor.bundle
-    known = bundle.read(FINGERPRINTS) if FINGERPRINTS in bundle.manifest.files else b""
-    trained_on = {known[at : at + FINGERPRINT_BYTES] for at in range(0, len(known), FINGERPRINT_BYTES)}
+    trained_on = training_fingerprints(bundle)
     for item, answer in predictor.stream(data, flags, labelled=True):
         if answer and item.label:
             result.add(item, answer.label, answer.probability)
-            result.seen_in_training += fingerprint(item.value) in trained_on
+            was_learned = fingerprint(item.value) in trained_on
+            result.seen_in_training += was_learned
+            observe(item, answer.label, was_learned)
         else:
             result.skipped.append(f"{item.id}: {item.error or NO_LABEL}")
             if item.error and not isinstance(item.error, ShortStretchError):  # A remainder is no sample.

@@ -5,10 +5,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from convserve.errors import BundleError, InputError, ModelNotFoundError, StoreWriteError, VersionNotFoundError
 from convserve.store.bucket import Bucket
-from convserve.store.contract import Stored
+from convserve.store.contract import Stored, omitted_if
 from convserve.store.manifest import MANIFEST, MODELS, Bundle, Manifest, parse_stored
 from convserve.store.storage import NAME, Folder, Storage
 
@@ -17,9 +20,20 @@ NUMBER = re.compile(r"\d+(\.\d+)*")
 URI = re.compile(r"[A-Za-z][A-Za-z0-9+]+:/")  # One slash is enough, since a Path drops the other.
 
 
+class Trial(Stored):
+    """A version that runs beside the default until the next promotion. With no share, it is a shadow."""
+
+    version: str
+    share: Annotated[float, Field(ge=0, lt=1)]  # It answers this share of the requests that name no version.
+
+    def describe(self) -> str:
+        return f"{100 * self.share:g}%" if self.share else "shadow"
+
+
 class Default(Stored):
     version: str | None
     pinned: bool = False
+    trial: Trial | None = omitted_if(None)
 
 
 class History(Stored):
@@ -42,18 +56,28 @@ class History(Stored):
         return str(max(map(int, filter(str.isdecimal, majors)), default=0) + 1)
 
 
+class Verdict(NamedTuple):
+    objection: str | None = None  # It says why the version should not become the default.
+    findings: tuple[str, ...] = ()  # These sentences say what was measured, and on what.
+
+
+Judge = Callable[[Bundle, Bundle | None], Verdict]
+"""It is given a new version, and the default if there is one with the same labels and input."""
+
+
 @dataclass(frozen=True)
 class Publication:
     bundle: Bundle
     held_back: str | None
     """Why the new version is not the default, if it is not."""
     place: str
+    findings: tuple[str, ...] = ()
 
     def describe(self) -> str:
-        published = f"Published {self.bundle} in {self.place}."
-        if self.held_back is None:
-            return f"{published} It is now the default."
-        return f"{published} It is not the default: {self.held_back}. To switch: convserve promote {self.bundle}"
+        outcome = "It is now the default."
+        if self.held_back:
+            outcome = f"It is not the default: {self.held_back}. To switch: convserve promote {self.bundle}"
+        return "\n".join([*self.findings, f"Published {self.bundle} in {self.place}. {outcome}"])
 
 
 def check_name(name: str) -> None:
@@ -124,13 +148,28 @@ class Store:
         self._storage.check_writable()
 
     def promote(self, bundle: Bundle) -> None:
-        for file in bundle.manifest.files.keys() & set(MODELS):
-            bundle.read(file)  # A damaged version must not become the default.
+        """Make a version the default, pin it, and end any trial."""
+        _check_intact(bundle)
         name, pinned = bundle.name, _json(Default(version=bundle.version, pinned=True))
         with self._storage.writing(name):
             self._record(name, lambda history: history)
             self._storage.update(f"{name}/{DEFAULT}", lambda _: pinned)
             self._record_new_default(name)
+
+    def start_trial(self, bundle: Bundle, share: float) -> None:
+        """Run a version beside the default, in place of any other that is on trial."""
+        _check_intact(bundle)
+
+        def with_trial(content: bytes | None) -> bytes:
+            current = self._default_from(bundle.name, content)
+            if current.version is None:
+                raise InputError(f"{bundle.name} has no default to try {bundle} beside. Promote a version first.")
+            if current.version == bundle.version:
+                raise InputError(f"{bundle} is the default. Name the version to try beside it.")
+            return _json(current.model_copy(update={"trial": Trial(version=bundle.version, share=share)}))
+
+        with self._storage.writing(bundle.name):
+            self._storage.update(f"{bundle.name}/{DEFAULT}", with_trial)
 
     def publish(
         self,
@@ -140,6 +179,7 @@ class Store:
         *,
         promote: bool = True,
         version: str | None = None,
+        judge: Judge = lambda new, default: Verdict(),
     ) -> Publication:
         check_name(name)
         with self._storage.writing(name):
@@ -147,8 +187,8 @@ class Store:
                 raise InputError(f"{name} has a version {version!r} already, or cannot have one. Use another --name.")
             contents = {**files, MANIFEST: manifest.model_dump_json(indent=2).encode()}
             bundle = self._storage.open(name, self._storage.add(name, contents, lambda: self._claim(name, version)))
-            held_back = self._advance_default(bundle) if promote else "promotion was turned off"
-        return Publication(bundle, held_back, f"{self}/{name}/{bundle.version}")
+        verdict = self._advance_default(bundle, judge, promote)
+        return Publication(bundle, verdict.objection, f"{self}/{name}/{bundle.version}", verdict.findings)
 
     def _claim(self, name: str, wanted: str | None) -> str:
         """Reserve a version that the model has never had: the one wanted, or else the next number."""
@@ -160,34 +200,52 @@ class Store:
         self._storage.update(f"{name}/{DEFAULT}", lambda content: _json(self._default_from(name, content)))
         return self._record(name, with_new_version).versions[-1]
 
-    def _advance_default(self, bundle: Bundle) -> str | None:
-        """Make a new version the default, or return the reason not to."""
-        objection = None
+    def _advance_default(self, new: Bundle, judge: Judge, promote: bool) -> Verdict:
+        """Make a new version the default unless something objects. It is judged in any case, to inform the user.
 
-        def decide(content: bytes | None) -> bytes:
-            nonlocal objection
-            current = self._default_from(bundle.name, content)
-            objection = self._objection(current, bundle)
-            return _json(current if objection else Default(version=bundle.version))
+        Judging may take minutes, and a rollback must not wait for it. So it holds no lock, and is repeated if the
+        default has changed meanwhile.
+        """
+        while True:
+            current = self.default(new.name)
+            old = self._readable(new.name, current.version) if current.version else None
+            verdict = judge(new, old if old and not difference(old, new) else None)
+            objection = self._objection(current, old, new) if promote else "promotion was turned off"
+            if objection or verdict.objection:
+                return verdict._replace(objection=", and ".join(filter(None, [objection, verdict.objection])))
+            if self._replace_default(new.name, current, Default(version=new.version)):
+                return verdict
 
-        self._storage.update(f"{bundle.name}/{DEFAULT}", decide)
-        self._record_new_default(bundle.name)
-        return objection
+    def _replace_default(self, name: str, expected: Default, wanted: Default) -> bool:
+        """Return whether it was done, which it is only if the default is still the expected one."""
+        is_as_expected = False
 
-    def _objection(self, current: Default, new: Bundle) -> str | None:
+        def replaced(content: bytes | None) -> bytes:
+            nonlocal is_as_expected
+            current = self._default_from(name, content)
+            is_as_expected = current == expected
+            return _json(wanted if is_as_expected else current)
+
+        with self._storage.writing(name):
+            self._storage.update(f"{name}/{DEFAULT}", replaced)
+            self._record_new_default(name)
+        return is_as_expected
+
+    def _objection(self, current: Default, old: Bundle | None, new: Bundle) -> str | None:
         if new.manifest.precision != "float32":
             return f"it is {new.manifest.precision}"
         if current.version is None:
             return None
+        if current.trial:
+            return f"version {current.trial.version} is on trial"
         if current.pinned:
             return f"version {current.version} is pinned"
         order = self._history(new.name).with_versions(new.version).versions
         if current.version in order[order.index(new.version) + 1 :]:
             return f"version {current.version} is newer"
-        old = self._manifest(new.name, current.version)
         if old is None:
             return f"version {current.version} cannot be read to compare with"
-        return _difference(old, new.manifest, current.version)
+        return difference(old, new)
 
     def _default_from(self, name: str, content: bytes | None) -> Default:
         if content is not None:
@@ -199,8 +257,8 @@ class Store:
                 return Default(version=version)
         for version in reversed(versions):
             if NUMBER.fullmatch(version) and version not in history.versions:
-                manifest = self._manifest(name, version)
-                if manifest is None or manifest.precision == "float32":  # Opening a damaged one says what is wrong.
+                bundle = self._readable(name, version)
+                if bundle is None or bundle.manifest.precision == "float32":  # Opening a damaged one says why.
                     return Default(version=version)
         return Default(version=None)
 
@@ -210,9 +268,9 @@ class Store:
         except BundleError:
             return None
 
-    def _manifest(self, name: str, version: str) -> Manifest | None:
+    def _readable(self, name: str, version: str) -> Bundle | None:
         try:
-            return self.open(name, version).manifest
+            return self.open(name, version)
         except (BundleError, ModelNotFoundError):
             return None
 
@@ -231,13 +289,13 @@ class Store:
         if current is None:
             return History(versions=tuple(versions))
         older = {
-            version: manifest
+            version: bundle
             for version in versions
             if NUMBER.fullmatch(version) and _age(version) < _age(current)
-            if (manifest := self._manifest(name, version)) and manifest.precision == "float32"
+            if (bundle := self._readable(name, version)) and bundle.manifest.precision == "float32"
         }
-        reference = self._manifest(name, current) or next(iter(older.values()), None)
-        alike = [version for version, old in older.items() if reference and not _difference(old, reference, version)]
+        reference = self._readable(name, current) or next(iter(older.values()), None)
+        alike = [version for version, old in older.items() if reference and not difference(old, reference)]
         return History(versions=tuple(versions), defaults=tuple(alike))
 
     def _record(self, name: str, change: Callable[[History], History]) -> History:
@@ -258,15 +316,21 @@ class Store:
             self._record(name, lambda history: history)
 
 
-def _difference(old: Manifest, new: Manifest, old_version: str) -> str | None:
+def difference(old: Bundle, new: Bundle) -> str | None:
     """Say what would surprise a client of the old version."""
-    if new.labels != old.labels:
-        return f"its labels differ from version {old_version}'s"
+    if new.manifest.labels != old.manifest.labels:
+        return f"its labels differ from version {old.version}'s"
     # Clients send the same payloads whichever version of the preprocessing reads them.
-    changed = [field for field, value in new.input if getattr(old.input, field, None) != value]
+    changed = [field for field, value in new.manifest.input if getattr(old.manifest.input, field, None) != value]
     if changed := [field for field in changed if field not in ("preprocessing", "lowest_rate_share", "fill")]:
-        return f"its input differs from version {old_version}'s ({', '.join(changed)})"
+        return f"its input differs from version {old.version}'s ({', '.join(changed)})"
     return None
+
+
+def _check_intact(bundle: Bundle) -> None:
+    """A damaged version must not be given requests."""
+    for file in bundle.manifest.files.keys() & set(MODELS):
+        bundle.read(file)
 
 
 def _age(version: str) -> list[int]:

@@ -5,6 +5,7 @@ import subprocess
 import zipfile
 
 import psutil
+import pytest
 import yaml
 from support import CONVSERVE, eventually, republish
 
@@ -58,3 +59,30 @@ def test_demo_handles_sigterm_while_it_trains(tmp_path):
         demo.terminate()
         demo.communicate(timeout=30)  # The pipe closes once the trainer has ended too.
     assert demo.returncode == 143 and not Store(tmp_path / "model_store").names()
+
+
+def test_a_trial_lasts_until_the_next_promote(cli, own_store, monkeypatch):
+    monkeypatch.setenv("CONVSERVE_STORE", str(own_store))
+    shelf = Store(own_store)
+    republish(own_store)
+    assert "answers 12.5%" in cli("promote", "motion:1", "--share", "12.5%")[1]
+    assert "motion:1  12.5%" in cli("models")[1]
+    assert republish(own_store).version == "3" and shelf.default("motion").version == "2"
+    assert "trial of motion:1 has ended" in cli("promote", "motion:3", "--shadow")[1]
+    assert "motion:3  shadow" in cli("models")[1] and "%  " not in cli("models")[1].split("motion:1")[1][:12]
+    assert "trial of motion:3 has ended" in cli("promote", "motion:2")[1]
+    assert shelf.default("motion").model_dump() == {"version": "2", "pinned": True}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["motion:2", "--shadow"], "is the default"),
+        (["motion:1", "--shadow", "--share", "5%"], "not both"),
+        *((["motion:1", "--share", share], "such as 10%") for share in ("0.1", "0%", "100%", "nan%", "")),
+    ],
+)
+def test_a_trial_that_makes_no_sense_is_refused(cli, own_store, flags, message):
+    republish(own_store)
+    assert message in cli("promote", *flags, "--store", own_store)[2]
+    assert Store(own_store).default("motion").trial is None

@@ -31,6 +31,7 @@ from convserve.store.versions import Publication, Store, check_name
 
 from .. import checkpoint as checkpoints
 from ..checkpoint import Checkpoint
+from ..gate import Gate
 from ..networks.network import Network
 from . import rewriting, torchscript
 from .timing import time_graphs
@@ -43,7 +44,12 @@ WORTH_A_FILE = 0.92
 
 
 def export(
-    checkpoint: str | Path, name: str, store: str | Path = "model_store", *, promote: bool = True
+    checkpoint: str | Path,
+    name: str,
+    store: str | Path = "model_store",
+    *,
+    promote: bool = True,
+    gate: Gate | None = None,
 ) -> Publication:
     """Publish a checkpoint as the next version of `name`."""
     check_name(name)
@@ -55,7 +61,7 @@ def export(
     if (examples := folder / EXAMPLES).is_file():
         files[EXAMPLES] = examples.read_bytes()
     samples = np.load(kept) if (kept := folder / checkpoints.PROOF_SAMPLES).is_file() else None
-    return publish_network(network, saved, files, name, Store(store), promote=promote, samples=samples)
+    return publish_network(network, saved, files, name, Store(store), promote=promote, samples=samples, gate=gate)
 
 
 def publish_network(
@@ -67,6 +73,7 @@ def publish_network(
     *,
     promote: bool,
     samples: Array | None = None,
+    gate: Gate | None = None,
 ) -> Publication:
     """Real `samples` make the fairer proof: on noise, a model of smooth data gives logits too large to round alike."""
     shape = saved.input.shape
@@ -87,7 +94,8 @@ def publish_network(
     if faster := faster_graph(files[ONNX], inputs, logits):
         files[CPU_ONNX] = faster
     described = saved.model_dump(include={"input", "labels", "layers", "metrics", "training"}, mode="json")
-    return store.publish(name, manifest_of(files, probe, probed, **described), files, promote=promote)
+    manifest = manifest_of(files, probe, probed, **described)
+    return store.publish(name, manifest, files, promote=promote, judge=gate or Gate())
 
 
 def proof_size(shape: tuple[int, ...]) -> int:

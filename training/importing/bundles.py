@@ -15,6 +15,7 @@ from convserve.store.versions import Publication, Store, check_name
 
 from ..data.named import locate
 from ..exporting.bundles import manifest_of, probe_around
+from ..gate import Gate, LabelledData
 from ..options import ActivationName, PoolName
 from . import trials
 from .conversion import convert, model_files
@@ -112,10 +113,11 @@ def import_model(
         metrics={},
         training=found.origin | {"fed": as_flags(*preparation.normalisation()) + " --bgr" * feed.bgr},
     )
-    if check:
-        unpublished = Bundle(name, "new", Path(), manifest, held=files)
-        manifest = manifest.model_copy(update={"metrics": trials.measure(unpublished, locate(check), table_flags)})
-    return target.publish(name, manifest, files, promote=promote, version=found.version)
+    test = LabelledData("--check", locate(check), table_flags) if check else None
+    if test:
+        result = test.evaluation(Bundle(name, "new", Path(), manifest, held=files))
+        manifest = manifest.model_copy(update={"metrics": trials.measure(result, len(manifest.labels), test.source)})
+    return target.publish(name, manifest, files, promote=promote, version=found.version, judge=Gate(test))
 
 
 def summary(manifest: Manifest) -> str:

@@ -9,10 +9,7 @@ from convserve import samples
 from convserve.engines import LOGITS
 from convserve.errors import InputError
 from convserve.items import Array
-from convserve.predictor import Predictor
-from convserve.reading.options import TableFlags
-from convserve.reports.evaluation import Evaluation, evaluate
-from convserve.store.manifest import Bundle
+from convserve.reports.evaluation import Evaluation
 
 from .conversion import Converted
 from .feed import Feed
@@ -92,10 +89,9 @@ def _better_range(converted: Converted, feed: Feed, pictures: Array) -> str | No
     return f"they swamp it. Pass the mean and deviation that it was trained with, or for none, {AS_FRACTIONS}"
 
 
-def measure(bundle: Bundle, data: str | Path, flags: TableFlags) -> dict[str, float]:
-    """Return the metrics of a bundle that is not published yet, if it does clearly better than chance."""
-    result = evaluate(Predictor(bundle, device="cpu"), data, flags)
-    chance = _chance(result, len(bundle.manifest.labels))
+def measure(result: Evaluation, classes: int, data: str | Path) -> dict[str, float]:
+    """Return the metrics of a model that is not published yet, if it does clearly better than chance."""
+    chance = _chance(result, classes)
     if result.accuracy - chance < LEAST_GAIN_OVER_CHANCE * (1 - chance):
         raise InputError(
             f"On {data} the model is right for {result.accuracy:.1%} of {result.samples:,} samples, where chance gives "
