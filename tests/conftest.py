@@ -1,5 +1,6 @@
 import shutil
 
+import buckets
 import numpy as np
 import pytest
 from convserve.training import train
@@ -75,6 +76,19 @@ def torchserve(store):
 def keyed_server(store):
     with running("serve", "--store", store, "--workers", 1, env={"CONVSERVE_API_KEY": "sesame"}) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    with buckets.minio(tmp_path_factory.mktemp("minio")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch, tmp_path):
+    for name, value in (buckets.VARIABLES | {"XDG_CACHE_HOME": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    return buckets.new_bucket(s3_port)
 
 
 @pytest.fixture(scope="module")

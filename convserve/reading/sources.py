@@ -21,6 +21,7 @@ from convserve.reading.datasets.clutter import is_clutter
 from convserve.reading.datasets.file_sets import FileSet
 from convserve.reading.formats import read_item
 from convserve.reading.options import ReadOptions
+from convserve.reading.read_ahead import read_ahead
 from convserve.reading.tables.layout import with_columns_of
 
 
@@ -36,7 +37,7 @@ def read_lazily(source: str | Path, options: ReadOptions) -> Iterator[Item]:
 
 
 def opened(items: Iterable[Item], options: ReadOptions) -> Iterator[Item]:
-    for item in items:
+    for item in read_ahead(items):
         if type(item.value) is File:
             yield from read_item(item, options)
         else:
@@ -60,8 +61,9 @@ class Disk:
             return File(partial(io.FileIO, path))
         return None if Path(path).is_dir() else _on_disk(path)
 
-    def matches(self, pattern: str) -> list[str]:
-        return glob.glob(pattern, recursive=True)  # noqa: PTH207
+    def matches(self, pattern: str) -> list[tuple[str, File | None]]:
+        paths = set(map(os.path.normpath, glob.glob(pattern, recursive=True)))  # noqa: PTH207
+        return [(path, self.entry(path)) for path in paths]
 
     def identity(self, folder: str) -> str:
         return os.path.realpath(folder)
@@ -114,7 +116,7 @@ class Source:
     def read(self, files: Iterable[Item], options: ReadOptions, prefix: str = "") -> Iterator[Item]:
         """Read some of `files`, and leave the images among them unopened."""
         is_empty = True
-        for file in files:
+        for file in read_ahead(files, lambda file: not self.is_left_unopened(file)):
             file.id, is_empty = prefix.rstrip("/") if file.id == "." and prefix else prefix + file.id, False
             if self.is_left_unopened(file):
                 yield file
@@ -165,10 +167,8 @@ class Source:
 
     def _matches(self, root: str) -> Iterator[Item]:
         inside = "\0"  # This is the last folder that matched, whose files may match too.
-        for path in sorted(
-            set(map(os.path.normpath, self.storage.matches(self.path))), key=lambda path: path.split("/")
-        ):
-            file, name = self.storage.entry(path), os.path.relpath(path, root) if root else path
+        for path, file in sorted(self.storage.matches(self.path), key=lambda match: match[0].split("/")):
+            name = os.path.relpath(path, root) if root else path
             file = File(_refuse_to_open, 0) if file and file.size is None else file
             if path.startswith(inside) or is_clutter(path.rpartition("/")[2], is_folder=file is None):
                 continue

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, unquote, urlencode
 
 from convserve.errors import InputError, SourceError, missing_extra
 from convserve.items import File
+from convserve.store import s3
 
 URI = re.compile(r"[a-z][a-z0-9+]+://")
+S3_KEYS = re.compile(r"(?<=^s3://)[^:/@]+:[^@?]*@")
 
 
 def is_uri(place: str) -> bool:
@@ -30,11 +33,32 @@ def locate(uri: str) -> tuple["ObjectStore", str]:
         from fsspec.implementations.arrow import ArrowFSWrapper
     except ImportError:
         raise missing_extra("Using a URI", "tables") from None
+    # Many secret keys hold a slash, and people paste them as they are.
+    escaped = S3_KEYS.sub(lambda keys: keys[0].replace("/", "%2F"), uri).replace(" ", "%20")
     try:
-        filesystem, path = pyarrow.fs.FileSystem.from_uri(uri.replace(" ", "%20"))
+        filesystem, path = pyarrow.fs.FileSystem.from_uri(escaped)
     except (ValueError, OSError, NotImplementedError) as error:
-        raise InputError(f"Cannot open {shown(uri)}: {str(error).replace(uri, shown(uri))}") from None
+        raise InputError(f"Cannot open {shown(uri)}: {str(error).replace(escaped, shown(uri))}") from None
     return ObjectStore(ArrowFSWrapper(filesystem, skip_instance_cache=True)), path.rstrip("/")
+
+
+def upload(file: Path, uri: str) -> None:
+    """Make a file appear whole or not at all.
+
+    S3 does that by itself, if the upload is completed only once every part is there. PyArrow completes one that breaks
+    off, and to rename an object takes the right to delete and fails above 5 GB.
+    """
+    storage, path = locate(uri)
+    if not uri.startswith("s3://"):
+        storage.upload(file, path)
+        return
+    address, _, query = uri.partition("?")
+    options = urlencode([(name, value) for name, value in parse_qsl(query) if name in s3.OPTIONS])
+    folder, _, name = address.rpartition("/")
+    try:
+        s3.S3(f"{folder}?{options}").upload(unquote(name), file)
+    except s3.S3Error as error:
+        raise SourceError(f"Cannot write {shown(uri)}: {error}") from None
 
 
 class ObjectStore:
@@ -51,8 +75,8 @@ class ObjectStore:
     def entry(self, path: str) -> File | None:
         return self._file(self._filesystem.info(path))
 
-    def matches(self, pattern: str) -> list[str]:
-        return list(self._filesystem.glob(pattern))
+    def matches(self, pattern: str) -> list[tuple[str, File | None]]:
+        return [(path, self._file(info)) for path, info in self._filesystem.glob(pattern, detail=True).items()]
 
     def identity(self, folder: str) -> str:
         return folder
@@ -69,7 +93,9 @@ class ObjectStore:
         if info["type"] == "directory":
             return None
         opener: Any = partial(_Object, self._filesystem.fs, info["name"])
-        return File(opener, info["size"], info["mtime"], info["name"], is_remote=True)
+        # A listing may give milliseconds, where the object itself gives seconds.
+        stamp = info["mtime"] and info["mtime"].replace(microsecond=0)
+        return File(opener, info["size"], stamp, info["name"], is_remote=True)
 
 
 class _Object(io.RawIOBase):

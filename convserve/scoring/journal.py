@@ -81,8 +81,7 @@ class Journal:
         with finished.open("rb") as file:
             os.fsync(file.fileno())
         if uris.is_uri(self._output):
-            store, path = uris.locate(self._output)
-            store.upload(finished, path)
+            uris.upload(finished, self._output)
         else:
             finished.replace(self._output)
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -24,6 +24,7 @@ RETRY_SECONDS = 5
 MOST_RACES = 30
 LISTING = ".listing.json"
 DOCUMENTS = ".documents"
+PROBE = ".writable"  # It stays in the bucket, so that publishing needs no right to delete.
 
 
 class Bucket(Storage):
@@ -72,12 +73,9 @@ class Bucket(Storage):
         return Bundle(name, version, self.root / folder, manifest, download=download)
 
     def check_writable(self) -> None:
-        path = f".check-{uuid.uuid4().hex}"
         with self.writing(""):
-            self._s3.put_if(path, b"", None)
-            ignores_conditions = self._s3.put_if(path, b"", None)
-        with suppress(S3Error):  # Publishing needs no right to delete.
-            self._s3.delete(path)
+            self._s3.put_if(PROBE, b"", None)
+            ignores_conditions = self._s3.put_if(PROBE, b"", None) or self._s3.put_if(PROBE, b"", '"another"')
         if ignores_conditions:
             raise StoreWriteError(f"{self} ignores conditional writes, so two writers could overwrite each other.")
 

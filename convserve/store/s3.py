@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from convserve.errors import InputError, missing_extra
 
-OPTIONS = ("endpoint_override", "scheme", "region")  # PyArrow spells them so, and one URI suits data and store.
+# PyArrow spells them so, and one URI suits data and store.
+OPTIONS = ("endpoint_override", "scheme", "region", "tls_ca_file_path")
 LOST_RACE = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 
 
@@ -50,6 +52,7 @@ class S3:
                 self._client = boto3.Session(key or None, secret or None, region_name=options.get("region")).client(
                     "s3",
                     endpoint_url=endpoint,
+                    verify=options.get("tls_ca_file_path"),
                     config=Config(connect_timeout=3, read_timeout=20, retries={"mode": "standard", "max_attempts": 1}),
                 )
         except (S3Error, ValueError) as error:
@@ -83,6 +86,11 @@ class S3:
     def put(self, path: str, content: bytes, **condition: str) -> None:
         with self._calling():
             self._client.put_object(**self._object(path), Body=content, **condition)
+
+    def upload(self, path: str, file: Path) -> None:
+        """A large file goes in parts."""
+        with self._calling(), file.open("rb") as content:
+            self._client.upload_fileobj(content, **self._object(path))
 
     def put_if(self, path: str, content: bytes, tag: str | None) -> bool:
         """Write only if the file still has this ETag or, with None, is still missing."""

@@ -1,4 +1,4 @@
-"""A real Ray cluster of two nodes and a mock of S3, all on loopback."""
+"""A real Ray cluster of two nodes and an S3 server, all on loopback."""
 
 import json
 import os
@@ -8,10 +8,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import boto3
 import psutil
 import pytest
-from support import CONVSERVE, SAMPLES, SEVEN, eventually, free_ports, rows_of, started
+from support import CONVSERVE, SAMPLES, SEVEN, eventually, rows_of, started
 
 import convserve
 from convserve.scoring.ray_session import PRIVATE
@@ -82,27 +81,14 @@ def test_a_fault_of_the_input_comes_back_from_ray_in_plain_words(cluster, store,
     assert job.returncode == 1 and "these are missing: 'z'" in errors and "Traceback" not in errors
 
 
-def test_an_object_store_is_read_and_written_from_a_ray_of_our_own(store, tmp_path, monkeypatch):
+def test_an_object_store_is_read_and_written_from_a_ray_of_our_own(bucket, store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    port = free_ports(1)
-    with started("-m", "moto.server", "-H", "127.0.0.1", "-p", port) as server:
-        eventually(server.net_connections)
-        s3 = boto3.client(
-            "s3",
-            "us-east-1",
-            endpoint_url=f"http://127.0.0.1:{port}",
-            aws_access_key_id="k",
-            aws_secret_access_key="hush",
-        )
-        s3.create_bucket(Bucket="data")
-        for name in ("in/a/1.png", "in/b 2.png", "in/.hidden", "elsewhere.png"):
-            s3.upload_file(SEVEN, "data", name)
-        uri = f"s3://k:hush@data/{{}}?endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1".format
-        with score("digits", uri("in"), "--output", uri("out/a.csv"), "--store", store, "--ray", "local") as job:
-            errors = job.stderr.read()
-        assert job.returncode == 0, errors
-        with score("digits", uri("in"), "--output", uri("out/a.csv"), "--store", store) as job:
-            assert job.stderr.read() == "Error: s3://data/out/a.csv exists. Pass --overwrite to replace it.\n"
-        s3.download_file("data", "out/a.csv", tmp_path / "a.csv")
-        s3.close()
+    bucket.fill(dict.fromkeys(("in/a/1.png", "in/b 2.png", "in/.hidden", "elsewhere.png"), SEVEN.read_bytes()))
+    arguments = "digits", bucket.uri("in"), "--output", bucket.uri("out/a.csv"), "--store", store
+    with score(*arguments, "--ray", "local") as job:
+        errors = job.stderr.read()
+    assert job.returncode == 0, errors
+    with score(*arguments) as job:
+        assert job.stderr.read() == f"Error: s3://{bucket.name}/out/a.csv exists. Pass --overwrite to replace it.\n"
+    (tmp_path / "a.csv").write_bytes(bucket.read("out/a.csv"))
     assert [(row["id"], row["label"]) for row in rows_of(tmp_path / "a.csv")] == [("a/1.png", "7"), ("b 2.png", "7")]

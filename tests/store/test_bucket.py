@@ -1,64 +1,25 @@
-"""A store in an S3 server on loopback."""
+"""A store in a real S3 server on loopback."""
 
 import json
 import pickle
-import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
-import boto3
 import pytest
 import requests
-from support import WALKING, assert_same, eventually, free_ports, running, started
+from buckets import proxy
+from support import WALKING, assert_same, eventually, running
 
 import convserve
 from convserve.errors import BundleError, InputError, StoreWriteError
 from convserve.store.s3 import S3, S3Error
 from convserve.store.versions import Store
 
-# Moto checks a condition and writes in two steps, where S3 takes one, so it gets one request at a time.
-MOTO = """
-import sys, logging
-from moto.server import DomainDispatcherApplication, create_backend_app
-from werkzeug.serving import run_simple
-logging.getLogger("werkzeug").setLevel(logging.ERROR)
-run_simple("127.0.0.1", int(sys.argv[1]), DomainDispatcherApplication(create_backend_app), threaded=False)
-"""
-
-
-@contextmanager
-def s3_server():
-    port = free_ports(1)
-    with started("-c", MOTO, port, AWS_EC2_METADATA_DISABLED="true") as process:
-        eventually(process.net_connections)
-        yield f"http://127.0.0.1:{port}"
-
-
-def new_bucket(endpoint):
-    name = uuid.uuid4().hex
-    with closing(boto3.client("s3", endpoint_url=endpoint)) as client:
-        client.create_bucket(Bucket=name)
-    return f"s3://k:hu/sh@{name}/models?endpoint_override={endpoint}&region=us-east-1"
-
-
-@pytest.fixture(autouse=True)
-def environment(monkeypatch, tmp_path):
-    variables = {"EC2_METADATA_DISABLED": "true", "ACCESS_KEY_ID": "k", "SECRET_ACCESS_KEY": "hush"}
-    for name, value in (variables | {"DEFAULT_REGION": "us-east-1"}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    with s3_server() as url:
-        yield url
-
 
 @pytest.fixture
-def uri(endpoint):
-    return new_bucket(endpoint)
+def uri(bucket):
+    return bucket.uri("models")
 
 
 @pytest.fixture
@@ -68,13 +29,13 @@ def publish(store):
     return lambda uri: Store(uri).publish("motion", bundle.manifest, files)
 
 
-def test_commands_use_the_bucket(cli, uri, endpoint, publish, motion, monkeypatch):
+def test_commands_use_the_bucket(cli, uri, bucket, publish, motion, monkeypatch):
     checkpoint = Path(__file__).parents[1] / "stored/format-1/runs/signal"
     status, out, _ = cli("export", checkpoint, "--name", "signal", "--store", uri)
     assert status == 0 and f"in {Store(uri)}/signal/1." in out and "hu/sh" not in out
     publish(uri), publish(uri)
     assert cli("promote", "motion:1", "--store", uri)[0] == 0
-    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{bucket.port}")
     monkeypatch.setenv("CONVSERVE_STORE", str(Store(uri)))
     listed = [line.split()[:2] for line in cli("models")[1].splitlines()[1:]]
     assert listed == [["motion:1", "pinned"], ["motion:2", "signal"], ["signal:1", "yes"]]
@@ -84,9 +45,27 @@ def test_commands_use_the_bucket(cli, uri, endpoint, publish, motion, monkeypatc
 
 
 def test_writers_at_once_get_a_number_each(uri, publish):
-    with ThreadPoolExecutor(4) as pool:
-        assert sorted(pool.map(lambda _: publish(uri).bundle.version, range(4))) == list("1234")
-    assert Store(uri).open("motion").version == "4"
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(pool.map(lambda _: publish(uri).bundle.version, range(6))) == list("123456")
+    assert Store(uri).open("motion").version == "6"
+
+
+def test_each_task_needs_only_its_own_rights(bucket, publish, motion, monkeypatch):
+    def allow(*actions):
+        for name, value in bucket.variables_allowing(*actions).items():
+            monkeypatch.setenv(name, value)
+
+    uri = bucket.uri("models", keys="")
+    allow("ListBucket", "GetObject", "PutObject")
+    for _ in range(2):
+        Store(uri).check_writable()
+        publish(uri)
+    Store(uri).promote(Store(uri).open("motion", "1"))
+    assert [path for path in bucket.paths() if "motion" not in path] == ["models/.writable"]
+    allow("ListBucket", "GetObject")
+    assert_same(convserve.load("motion", uri).predict(WALKING), motion.predict(WALKING))
+    with pytest.raises(StoreWriteError, match="AccessDenied"):
+        Store(uri).check_writable()
 
 
 def test_an_upload_that_breaks_off_publishes_nothing(uri, publish, monkeypatch):
@@ -112,21 +91,21 @@ def test_a_damaged_copy_is_fetched_again_in_any_process(uri, publish):
     assert pickle.loads(pickle.dumps(bundle)).read("model.onnx") == content
 
 
-def test_a_server_follows_the_default_and_outlasts_an_outage(publish, motion):
+def test_a_server_follows_the_default_and_outlasts_an_outage(bucket, publish, motion):
     def version(server):
         reply = requests.post(f"{server.url}/predictions/motion", WALKING.read_bytes())
         assert_same(reply.json(), motion.predict(WALKING))
         return reply.headers["x-model-version"]
 
-    with ExitStack() as bucket:
-        uri = new_bucket(bucket.enter_context(s3_server()))
+    with ExitStack() as link:
+        uri = bucket.uri("models", link.enter_context(proxy(bucket.port, lambda method, target: None)))
         with running("serve", "--store", uri, "--workers", 1) as server:
             publish(uri)
             eventually(lambda: requests.post(f"{server.url}/predictions/motion", WALKING.read_bytes()).ok)
             assert version(server) == "1"
             publish(uri)
             eventually(lambda: version(server) == "2")
-            bucket.close()
+            link.close()
             eventually(lambda: "local copy serves" in server.output())
             assert version(server) == "2" and "hu/sh" not in server.output()
     with running("serve", "--store", uri, "--workers", 1) as restarted:
@@ -135,8 +114,8 @@ def test_a_server_follows_the_default_and_outlasts_an_outage(publish, motion):
         convserve.load("motion", uri)
 
 
-def test_a_missing_bucket_is_found_before_training(cli, endpoint):
-    status, _, err = cli("train", WALKING, "--name", "m", "--store", f"s3://k:hush@gone/m?endpoint_override={endpoint}")
+def test_a_missing_bucket_is_found_before_training(cli, bucket):
+    status, _, err = cli("train", WALKING, "--name", "m", "--store", bucket.uri("m").replace(bucket.name, "gone"))
     assert status == 1 and err == "Error: Cannot write to the store, s3://gone/m: S3 answered NoSuchBucket."
 
 
