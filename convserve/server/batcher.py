@@ -1,7 +1,7 @@
 """Queues work for each model, and decides where it runs: quick batches on the event loop, the rest in threads.
 
-No batch waits for a timer. It is whatever arrived in one turn of the loop, so a lone request never waits and a busy
-server batches by itself.
+Unless its model asks for a delay, no batch waits for a timer. It is whatever arrived in one turn of the loop, so a lone
+request never waits and a busy server batches by itself.
 """
 
 import asyncio
@@ -14,9 +14,10 @@ from convserve.errors import UnavailableError
 from convserve.limits import MAX_BATCH, MIB
 
 INLINE_BATCH_SECONDS = 0.0125  # A slower model runs in a thread.
-DOUBLE_BATCH_SECONDS = 0.004  # A quicker model runs two forward passes in a turn, which halves the turn's fixed cost.
 LARGE_AT_ONCE = 3  # Beyond this many, only a model that has no large payload running may start one.
 QUEUED_BYTES = 384 * MIB
+ALWAYS_FITS = 64 * 1024  # A small payload of up to this many bytes needs only a place.
+TIMER_ERROR_SECONDS = 0.0005  # The loop rounds its timers to milliseconds.
 REFUSAL_SECONDS = 0.1  # Refused at once, clients that retry at once would keep the loop from other models.
 GONE = "The client closed the connection while its request was queued."
 
@@ -36,6 +37,9 @@ class Model(Protocol):
     """Anything that can prepare and run a batch."""
 
     batch_seconds: float  # what a full forward pass takes
+    batch_size: int = MAX_BATCH  # the weight of a full batch
+    batch_delay: float = 0  # seconds that a payload waits for its batch to fill
+    runners: int = 1  # how many batches of small payloads it can run at once
 
     def prepare(self, payload: Any) -> int:
         """Look into a small payload, on the event loop, and return its weight in samples. Over a batch, it is large."""
@@ -52,6 +56,7 @@ class Lane:
         self.queue, self.is_large = queue, is_large
         self.waiting: list[Job] = []
         self.running = 0  # batches in threads
+        self.timer: asyncio.TimerHandle | None = None  # It ends the delay of a batch that is filling.
 
 
 class Queue:
@@ -80,7 +85,7 @@ class Batcher:
         """
         queue = self._queues.get(model) or self._queues.setdefault(model, Queue(model))
         is_full = queue.jobs >= 2 * self._max_queue - self.queued
-        if payload.is_large and self.queued and not is_full:
+        if (payload.is_large or payload.size > ALWAYS_FITS) and self.queued and not is_full:
             is_full = queue.bytes + payload.size > QUEUED_BYTES - self._queued_bytes
         if is_full:
             refusal = UnavailableError("The server is overloaded: this model's queue is full. Retry in a moment.")
@@ -92,8 +97,13 @@ class Batcher:
         queue.bytes += payload.size
         lane = queue.large if payload.is_large else queue.small
         lane.waiting.append((payload, done))
-        if len(lane.waiting) == 1:
+        if len(lane.waiting) == 1 or (lane.timer and len(lane.waiting) >= model.batch_size):
             self._ask_for_turn(lane)
+
+    def waiting(self, model: Model) -> int:
+        """Count the model's payloads that have not started."""
+        queue = self._queues.get(model)
+        return len(queue.small.waiting) + len(queue.large.waiting) if queue else 0
 
     def _ask_for_turn(self, lane: Lane) -> None:
         if lane.waiting and lane not in self._turns:
@@ -108,10 +118,23 @@ class Batcher:
         lane = self._last_served = turns.pop(1 if must_yield else 0)
         if turns:
             self._loop.call_soon(self._give_turn)
-        has_room = not lane.running or (lane.is_large and self._large_running < LARGE_AT_ONCE)
-        if has_room:
+        model = lane.queue.model
+        has_room = lane.running < model.runners or (lane.is_large and self._large_running < LARGE_AT_ONCE)
+        if has_room and not (model.batch_delay and self._is_filling(lane)):
             self._start_batch(lane)
             self._ask_for_turn(lane)
+
+    def _is_filling(self, lane: Lane) -> bool:
+        """The delay counts from a payload's arrival, so one that has waited for a runner waits no more."""
+        if lane.timer:
+            lane.timer.cancel()
+            lane.timer = None
+        model = lane.queue.model
+        if not lane.is_large and 0 < len(lane.waiting) < model.batch_size:
+            seconds_left = lane.waiting[0][0].arrived + model.batch_delay - perf_counter()
+            if seconds_left > TIMER_ERROR_SECONDS:
+                lane.timer = self._loop.call_later(seconds_left, self._ask_for_turn, lane)
+        return lane.timer is not None
 
     def _start_batch(self, lane: Lane) -> None:
         model = lane.queue.model
@@ -136,7 +159,7 @@ class Batcher:
     def _take_batch(self, lane: Lane, is_inline: bool) -> list[Job]:
         """Preparing a batch in one go, not between system calls, keeps its code in the CPU's caches."""
         queue, batch, taken = lane.queue, [], 0
-        room = 1 if lane.is_large else MAX_BATCH * (2 if queue.model.batch_seconds <= DOUBLE_BATCH_SECONDS else 1)
+        room = 1 if lane.is_large else queue.model.batch_size
         for job in lane.waiting[:room]:
             payload = job[0]
             taken += 1

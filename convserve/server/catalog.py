@@ -37,8 +37,10 @@ class Catalog:
 
     def is_ready(self) -> bool:
         """Every model answers, if only with an earlier default."""
-        served = self.defaults.keys()
-        return bool(served) and self.problems.keys() - {WHOLE_STORE} <= served
+        served, archives = self.defaults.keys(), self.registry.archives.values()
+        if not all(archive.is_ready for archive in archives):
+            return False
+        return bool(served or archives) and self.problems.keys() - {WHOLE_STORE} <= served
 
     async def find(self, name: str, version: str | None) -> BundleModel:
         return self.loaded.get((name, version)) or await self.load(name, version)

@@ -14,13 +14,14 @@ from convserve.items import Item
 from convserve.limits import MAX_BATCH, MIB, MemoryBudget
 from convserve.predictor import Predictor
 from convserve.preprocessing.preprocessor import refusal
-from convserve.server.batcher import GONE, Payload
+from convserve.server.batcher import GONE, Model, Payload
 from convserve.server.telemetry import metrics
 
 COST_PER_WEIGHT = MIB // MAX_BATCH  # Preparing this many bytes weighs as much as a sample.
 PARSED_PER_BYTE = 10  # memory that a byte of JSON or CSV takes once parsed
 WRITTEN_PER_BYTE = 5  # memory that a byte of a reply takes while it is made
 ROWS_AT_ONCE = 256
+DOUBLE_BATCH_SECONDS = 0.004  # A quicker model runs two forward passes in a turn, which halves the turn's fixed cost.
 LARGEST_SHARE = 384 * MIB  # Of the budget's 512. Two such jobs never run together, and small ones run beside one.
 WORTH_TRIMMING = 128 * MIB
 _memory = MemoryBudget()
@@ -53,12 +54,13 @@ class Query(Payload):
         raise NotImplementedError
 
 
-class BundleModel:
+class BundleModel(Model):
     def __init__(self, predictor: Predictor) -> None:
         self.predictor, self.bundle = predictor, predictor.bundle
         self.key = self.bundle.name, self.bundle.version
         self._shape = predictor.contract.shape
         self.batch_seconds = predictor.warm_up()
+        self.batch_size = MAX_BATCH * (2 if self.batch_seconds <= DOUBLE_BATCH_SECONDS else 1)
         self.headers = f"x-model-version: {self.bundle.version}\r\n".encode()
         self._label_bytes = len("".join(predictor.labels).encode()) // len(predictor.labels)
 

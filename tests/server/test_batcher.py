@@ -4,15 +4,16 @@ import time
 from types import SimpleNamespace
 
 from convserve.errors import InputError, UnavailableError
-from convserve.server.batcher import Batcher
+from convserve.server.batcher import Batcher, Model
 
 
-class Doubler:
+class Doubler(Model):
     """A model that is no bundle. Unless it is quick, its batches wait to be released."""
 
     def __init__(self, is_quick):
         self.is_quick, self.batches, self.released = is_quick, [], threading.Event()
         self.batch_seconds = 0.001 if is_quick else 1
+        self.batch_size = 64 if is_quick else 32
 
     def prepare(self, payload):
         if payload.number < 0:

@@ -26,8 +26,10 @@ PROBE_AFTER_SECONDS = 1
 EVERY_REPLY_BEGINS = b"HTTP/1.1 "
 IDLE_TIMEOUTS = 2.5  # longer than a load balancer's usual 60 s, so that it is the one to close
 REMEMBERED_HEADS, REMEMBERED_HEAD_BYTES = 2048, 1024
-STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+STATUS_LINES = {status: b"HTTP/1.1 %d \r\n" % status for status in range(200, 600)}  # A handler may choose any.
+STATUS_LINES |= {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 REPLY = b"%s%scontent-type: %s\r\nx-request-id: %s\r\n%s%s%scontent-length: %d\r\n\r\n%s"
+UNTYPED_REPLY = REPLY.replace(b"content-type: %s\r\n", b"%s")
 
 # A client's further bytes are parsed, or dropped because it was refused, or will never come.
 OPEN, REFUSED, ENDED = "open", "refused", "ended"
@@ -225,7 +227,7 @@ class Connection(asyncio.Protocol):
             return
         expects_more = self._backlog or (self._input == OPEN and not self._clients.is_draining)
         keep_alive = head.keep_alive if expects_more else None
-        message = REPLY % (
+        message = (REPLY if reply.content_type else UNTYPED_REPLY) % (
             STATUS_LINES[reply.status],
             self._clients.date_line,
             reply.content_type,

@@ -1,7 +1,8 @@
 """The APIs that the server speaks, each as a table of routes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from convserve.server.archives import Archives
 from convserve.server.batcher import Batcher
 from convserve.server.catalog import Catalog
 
@@ -13,3 +14,4 @@ class Service:
     catalog: Catalog
     batcher: Batcher
     is_draining: bool = False
+    archives: Archives = field(default_factory=Archives)

@@ -7,7 +7,7 @@ from convserve.server.http.app import Request
 from convserve.server.http.replies import Reply, json_reply
 from convserve.server.http.routes import Route
 from convserve.server.models import BundleModel
-from convserve.server.protocols import Service
+from convserve.server.protocols import Service, archives
 from convserve.server.protocols.tensors import Inference, outputs_of
 from convserve.server.protocols.torchserve import Explanation, Prediction
 
@@ -35,10 +35,12 @@ def server_metadata(service: Service, request: Request) -> Reply:
 
 
 def model_names(service: Service, request: Request) -> Reply:
-    return json_reply({"models": sorted(service.catalog.defaults)})
+    return json_reply({"models": sorted({*service.catalog.defaults, *service.catalog.registry.archives})})
 
 
 async def model_ready(service: Service, request: Request) -> Reply:
+    if request.call.name in service.catalog.registry.archives:
+        return archives.ready(service, request)
     model = await service.catalog.find(request.call.name, request.call.version)
     if service.is_draining:
         raise UnavailableError("The server is shutting down.")
@@ -46,6 +48,8 @@ async def model_ready(service: Service, request: Request) -> Reply:
 
 
 async def model_metadata(service: Service, request: Request) -> Reply:
+    if request.call.name in service.catalog.registry.archives:
+        return archives.metadata(service, request)
     model = await service.catalog.find(request.call.name, request.call.version)
     described = {
         "name": model.bundle.name,

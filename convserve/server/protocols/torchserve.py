@@ -14,7 +14,7 @@ from convserve.server.http.app import SMALL_BODY, Request
 from convserve.server.http.replies import JSON_OPTIONS, Reply, json_reply
 from convserve.server.http.routes import Route
 from convserve.server.models import BundleModel, Query
-from convserve.server.protocols import Service
+from convserve.server.protocols import Service, archives
 
 
 class Prediction(Query):
@@ -34,6 +34,9 @@ class Prediction(Query):
     def submit(cls, service: Service, request: Request) -> Coroutine[Any, Any, None] | None:
         model = service.catalog.loaded.get((request.call.name, request.call.version))
         if not model:
+            if request.call.name in service.catalog.registry.archives:
+                archives.submit(service, request, cls.explains)
+                return None
             return cls._load_and_submit(service, request)
         query = cls(request, model)
         service.batcher.submit(model, query, query.respond)

@@ -4,6 +4,8 @@ import asyncio
 import multiprocessing
 import signal
 from collections import Counter
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import UTC, datetime
 from multiprocessing import resource_tracker
@@ -14,7 +16,7 @@ from convserve.server.registry import Registry
 from convserve.server.settings import Settings
 from convserve.server.telemetry.logs import log
 from convserve.server.workers.orders import Order, Status, readable
-from convserve.server.workers.worker import work
+from convserve.server.workers.worker import Link, work
 
 HUNG_SECONDS = 60
 STOP_SECONDS = 28
@@ -67,6 +69,7 @@ class Pool:
         self.workers: dict[int, Worker] = {}
         self._keepers: set[asyncio.Task[None]] = set()
         self.counts: Counter[Any] = Counter()  # of every worker that there has been
+        self.new_link: Callable[[], Link] = lambda: None
 
     async def resize(self, size: int) -> None:
         """Returns once the new workers serve. Workers that leave finish their requests first."""
@@ -113,7 +116,8 @@ class Pool:
 
     def _start(self, slot: int) -> Worker:
         listening = self._sockets[slot % len(self._sockets)]
-        self.workers[slot] = Worker(self, self._settings, listening, self._threads, self.registry)
+        with self.new_link() or nullcontext() as link:
+            self.workers[slot] = Worker(self, self._settings, listening, self._threads, self.registry, link)
         return self.workers[slot]
 
     async def _keep_alive(self, slot: int, worker: Worker) -> None:

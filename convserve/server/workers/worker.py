@@ -25,20 +25,25 @@ from convserve.server.workers.orders import Order, Status, readable
 
 ROUTES = [*torchserve.ROUTES, *kserve.ROUTES, *pages.ROUTES]
 HINT = "Send a sample to /predictions/NAME, or open /docs."
+Link = socket.socket | None  # to the host of TorchServe archives, if there is one
 
 
-def work(settings: Settings, listening: socket.socket, threads: int, registry: Registry, pipe: Pipe) -> None:
+def work(
+    settings: Settings, listening: socket.socket, threads: int, registry: Registry, link: Link, pipe: Pipe
+) -> None:
     sys.setswitchinterval(0.0005)  # how long the loop may wait for a thread with a large request
     with logs.writing():
-        uvloop.run(_serve(settings, listening, Catalog(settings, threads, registry), pipe))
+        uvloop.run(_serve(settings, listening, Catalog(settings, threads, registry), link, pipe))
 
 
-async def _serve(settings: Settings, listening: socket.socket, catalog: Catalog, pipe: Pipe) -> None:
+async def _serve(settings: Settings, listening: socket.socket, catalog: Catalog, link: Link, pipe: Pipe) -> None:
     service, observer = Service(catalog, Batcher(settings.max_queue, settings.timeout)), Observer(settings.access_log)
     listener = Listener(App(ROUTES, service, settings, Access.to_inference(settings), HINT))
     started, stop = asyncio.Event(), asyncio.Event()
 
     async def load_and_listen() -> None:
+        if link:
+            await service.archives.connect(link)
         await catalog.start()
         gc.set_threshold(20_000)  # A full batch keeps thousands of objects alive, and almost none is in a cycle.
         gc.freeze()  # Start-up objects never die, so collections need not visit them.
