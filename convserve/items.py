@@ -75,7 +75,7 @@ class Item:
     value: Any = None
     error: InputError | None = None
     label: str | None = None
-    group: str | None = None  # Its cell in the --group column, or else the recording that it was cut from.
+    group: str | None = None  # Its cell in the subject or --group column, or else the recording that it was cut from.
     span: Span | None = None
     kept: tuple[str, ...] = ()
     place: tuple[int, ...] = ()  # Its index in each list around it, so that a reply can be nested like its request.

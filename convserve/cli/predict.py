@@ -82,14 +82,19 @@ def evaluate(
         write_report(
             report,
             str(predictor.bundle),
-            f"Measured on {result.samples:,} samples of {Path(uris.shown(data)).name}.",
+            f"Measured on {result.samples:,} samples of {Path(uris.shown(data)).name}. "
+            f"The accuracy has a {result.describe_interval()}.",
             result,
         )
     if json:
         details = ("samples", "seen_in_training", "precision", "recall", "skipped")
         print(
             dumps(
-                {"model": str(predictor.bundle), **result.metrics, **{name: getattr(result, name) for name in details}}
+                {
+                    "model": str(predictor.bundle),
+                    **result.recorded_metrics,
+                    **{name: getattr(result, name) for name in details},
+                }
             )
         )
         return

@@ -1,12 +1,12 @@
-"""How well a model does on labelled data, in memory that does not grow with the data."""
+"""How well a model does on labelled data, in bounded memory."""
 
 import hashlib
 import heapq
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from convserve.errors import InputError, shorten, some
 from convserve.items import Item, Sample
 from convserve.predictor import Predictor
 from convserve.preprocessing.signal import ShortStretchError
+from convserve.reading.datasets.groups import Grouping, Origin, find_groups
 from convserve.reading.options import TableFlags
+from convserve.reports.interval import accuracy_interval
 from convserve.store.manifest import FINGERPRINTS, Bundle
 
 NO_LABEL = "There is no label. Use a folder per class, or give --label a column or a file name's pattern, as '^(.+?)_'."
@@ -22,6 +24,7 @@ CONFIDENCE_BINS = 15
 KEPT_MISTAKES = 24
 KEPT_PER_CLASS = 6
 FINGERPRINT_BYTES = 8
+MOST_GROUPS = 100_000  # The interval rests on the first so many, which makes it a little wider than it need be.
 
 
 def fingerprint(sample: Sample) -> bytes:
@@ -73,10 +76,14 @@ class Evaluation:
     seen_in_training: int = 0
     mistakes: list[Mistake] = field(default_factory=list)  # a heap of the most confident
     examples: list[Item] = field(default_factory=list)
+    grouping: Grouping = field(default_factory=lambda: Grouping("sample", {}))
+    group_sizes: Counter[Any] = field(default_factory=Counter)
+    _right_by_group: Counter[Any] = field(default_factory=Counter)
     _overconfidence: list[float] = field(default_factory=lambda: [0.0] * CONFIDENCE_BINS)
 
-    def add(self, item: Item, predicted: str, confidence: float) -> None:
+    def add(self, item: Item, predicted: str, confidence: float, group: Hashable) -> None:
         label = str(item.label)
+        self._tally(group, label == predicted)
         self.totals[label] += 1
         self.confusion[label, predicted] += 1
         self._overconfidence[min(int(confidence * CONFIDENCE_BINS), CONFIDENCE_BINS - 1)] += confidence - (
@@ -87,6 +94,22 @@ class Evaluation:
         if label != predicted:
             keep = heapq.heappush if len(self.mistakes) < KEPT_MISTAKES else heapq.heappushpop
             keep(self.mistakes, Mistake(confidence, self.samples, predicted, item))
+
+    def add_unscored(self, item: Item, group: Hashable) -> None:
+        self.unscored[item.label or ""] += 1
+        self._tally(group, False)
+
+    def _tally(self, group: Hashable, is_right: bool) -> None:
+        if group in self.group_sizes or len(self.group_sizes) < MOST_GROUPS:
+            self.group_sizes[group] += 1
+            self._right_by_group[group] += is_right
+
+    def join_origins(self) -> None:
+        """Samples that were added by their origins are put in the groups that those make."""
+        self.grouping = find_groups(self.group_sizes)
+        for tally in (self.group_sizes, self._right_by_group):
+            for origin in self.grouping.names:
+                tally[self.grouping.names[origin]] += tally.pop(origin)
 
     @property
     def samples(self) -> int:
@@ -104,6 +127,12 @@ class Evaluation:
     @property
     def accuracy(self) -> float:
         return self.correct / self.samples
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The accuracy on all groups like these lies in it, with 95% confidence."""
+        right = [self._right_by_group[group] for group in self.group_sizes]
+        return accuracy_interval(self.accuracy, right, list(self.group_sizes.values()))
 
     @property
     def recall(self) -> dict[str, float]:
@@ -126,10 +155,30 @@ class Evaluation:
             "calibration_error": sum(map(abs, self._overconfidence)) / self.totals.total(),
         }
 
+    @property
+    def recorded_metrics(self) -> dict[str, float]:
+        """A program gets these, where a reader has the interval in words."""
+        low, high = self.interval
+        mean_confidence = (sum(self._overconfidence) + self.correct) / self.totals.total()
+        return self.metrics | {"accuracy_low": low, "accuracy_high": high, "mean_confidence": mean_confidence}
+
+    def describe_interval(self) -> str:
+        low, high = self.interval
+        words, groups = f"95% interval {low:.1%} to {high:.1%}", len(self.group_sizes)
+        if self.grouping.kind == "sample":
+            return words
+        if groups == 1:
+            return f"{words}, which is rough, since all these samples are of one group"
+        each = [self._right_by_group[group] / size for group, size in self.group_sizes.items()]
+        are_large = self.samples >= 10 * groups and min(each) < max(each)
+        spread = f", which got from {min(each):.1%} to {max(each):.1%}" if are_large else ""
+        return f"{words}, over {groups:,} {self.grouping.plural}{spread}"
+
     def describe(self) -> str:
         metrics, recall = self.metrics, self.recall
         lines = [
             f"accuracy: {self.accuracy:.2%} ({self.correct:,} of {self.samples:,})",
+            f"  {self.describe_interval()}",
             f"  balanced accuracy {metrics['balanced_accuracy']:.2%}, worst recall {metrics['worst_recall']:.2%} "
             f"({shorten(min(recall, key=recall.__getitem__))}), majority baseline {metrics['majority_baseline']:.2%}, "
             f"calibration error {metrics['calibration_error']:.2%}",
@@ -156,14 +205,14 @@ def evaluate(
     trained_on = training_fingerprints(bundle)
     for item, answer in predictor.stream(data, flags, labelled=True):
         if answer and item.label:
-            result.add(item, answer.label, answer.probability)
+            result.add(item, answer.label, answer.probability, Origin.of(item))
             was_learned = fingerprint(item.value) in trained_on
             result.seen_in_training += was_learned
             observe(item, answer.label, was_learned)
         else:
             result.skipped.append(f"{item.id}: {item.error or NO_LABEL}")
             if item.error and not isinstance(item.error, ShortStretchError):  # A remainder is no sample.
-                result.unscored[item.label or ""] += 1
+                result.add_unscored(item, Origin.of(item))
     if not result.totals:
         raise InputError(f"No sample of {data} can be scored. {' '.join(result.skipped[:1])}")
     if not set(result.totals) & set(predictor.labels):
@@ -171,4 +220,5 @@ def evaluate(
             f"{data} has the labels {some(list(result.totals))}, and {bundle} has "
             f"{some(list(predictor.labels))}. Spell them alike, or name another column with --label."
         )
+    result.join_origins()
     return result

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from convserve.training import checkpoint, export, run, train
+from convserve.training import checkpoint, export, train
 from convserve.training.data import named
 from convserve.training.exporting.bundles import prove
-from convserve.training.learning.calibration import calibrate
+from convserve.training.learning import descent
+from convserve.training.learning.calibration import best_temperature
 from convserve.training.learning.loop import Trainer
 from support import SAMPLES, free_ports
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -44,7 +45,7 @@ def test_a_resumed_run_equals_an_unbroken_one(trained, tmp_path, monkeypatch, da
             raise KeyboardInterrupt
         return step(self, batch, epoch)
 
-    monkeypatch.setattr(run, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(descent, "SAVE_EVERY_SECONDS", 0)
     monkeypatch.setattr(Trainer, "_step", interrupt)
     with pytest.raises(KeyboardInterrupt):
         trained(data, **options)
@@ -121,10 +122,9 @@ def test_evaluate_knows_training_data(motion, digits):
 
 def test_calibration_finds_the_temperature():
     torch.manual_seed(0)
-    network, x = torch.nn.Linear(5, 5), 3 * torch.randn(5000, 5)
-    logits = network(x).detach()
-    assert calibrate(network, logits, torch.multinomial((logits / 2).softmax(1), 1)[:, 0]) == pytest.approx(2, rel=0.1)
-    torch.testing.assert_close(network(x), logits / 2, rtol=0.1, atol=1e-4)
+    logits = 2 * torch.randn(5000, 5)
+    targets = torch.multinomial((logits / 2).softmax(1), 1)[:, 0]
+    assert best_temperature(logits, targets)[1] == pytest.approx(2, rel=0.1)
 
 
 def test_export_refuses_an_engine_that_mixes_samples():

@@ -1,98 +1,105 @@
-"""Which samples are held out to measure the model.
+"""Which samples are left out together to measure the model.
 
-Related samples form a group, and a group is held out whole. A hash of its name or content decides, not a
-random draw, so the split hardly moves when data is added, renamed or trained with another seed.
+Related samples form a group, and a group lies in one fold. A hash of its name or content decides, not a
+random draw, so the held-out fold hardly moves when data is added, renamed or trained with another seed.
 """
 
 import hashlib
 import math
-import re
-from collections import defaultdict
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
-from convserve.errors import InputError
-from convserve.items import Array, Item
-from convserve.reading.tables.layout import GROUPED
+from convserve.items import Array
+from convserve.reading.datasets.groups import WINDOWS_PER_BLOCK, Grouping, Origin, find_groups
 from convserve.store.contract import SignalContract
 
 from .copies import kinship
 from .dataset import Dataset
 
-LARGE = 30_000  # above this, a twentieth is enough to measure with
-WINDOWS_PER_BLOCK = 4
-LEAST_RECORDINGS = 3
-FOLDS = 5
-HELD_OUT = -1  # the fold of the validation samples
+LARGE = 30_000  # Above this many samples, a twentieth is enough to measure with, and too little to miss.
+WANTED_GROUPS = 8  # The held-out share grows up to a fifth to hold this many, since an interval rests on their number.
+ENOUGH_SAMPLES, ENOUGH_GROUPS = 100, 4
+OTHER_FOLDS = 4
+HELD_OUT = -1  # This fold measures a network that is trained only once.
+ALWAYS_TRAINED = -2  # No network could know the class of these samples if they were left out.
 
 
 class Split(NamedTuple):
-    training: Array
-    validation: Array
-    by: str
-    folds: Array  # for each sample, to cross-validate with
+    grouping: Grouping
+    groups: Array  # a number for each sample, the same for related ones
+    folds: Array  # for each sample
+    is_judged: Array  # Such a sample gives a fair test of a network that never saw its fold.
+
+    @property
+    def training(self) -> Array:
+        return self.outside(HELD_OUT)
+
+    @property
+    def validation(self) -> Array:
+        return self.judged_in(HELD_OUT)
+
+    def outside(self, fold: int) -> Array:
+        return np.flatnonzero(self.folds != fold)
+
+    def judged_in(self, fold: int) -> Array:
+        return np.flatnonzero(self.is_judged & (self.folds == fold))
+
+    @property
+    def judged_folds(self) -> list[int]:
+        return sorted(set(self.folds[self.is_judged].tolist()))
+
+    @property
+    def holds_out_enough(self) -> bool:
+        """The held-out fold alone gives a useful interval, and a temperature."""
+        return len(self.validation) >= ENOUGH_SAMPLES and len(np.unique(self.groups[self.validation])) >= ENOUGH_GROUPS
+
+    @property
+    def holds_out_nothing_of_note(self) -> bool:
+        return HELD_OUT not in self.folds or (self.grouping.kind == "sample" and len(self.folds) > LARGE)
 
 
 def split(data: Dataset, group: str | None) -> Split:
-    draws, by = _draws(data, group)
+    block_steps = _block_steps(data)
+    origins = [Origin.of(item, block_steps) for item in data.items]
+    grouping = find_groups(Counter(origins), group, data.root)
+    draws = _draws(data, grouping, origins)
+    groups = np.unique(draws, return_inverse=True)[1]
     share = 0.1 if len(draws) <= LARGE else 0.05
-    held = np.isin(draws, list(_held_groups(draws, data.targets, share, 5 if by == "sample" else 2)))
-    training = np.flatnonzero(~held & ~_overlapping(data, held))
-    if len(np.unique(data.targets[training])) < len(data.labels):  # so little data that overlap takes a class
-        return Split(np.arange(len(held)), np.zeros(0, int), by, _folds(draws, data.targets))
-    return Split(training, np.flatnonzero(held), by, np.where(held, HELD_OUT, _folds(draws, data.targets)))
+    if grouping.kind != "sample":
+        share = float(np.clip(WANTED_GROUPS / (groups.max() + 1), share, 0.2))
+    held = np.isin(draws, list(_held_groups(draws, data.targets, share, 5 if grouping.kind == "sample" else 2)))
+    folds = np.full(len(draws), HELD_OUT)
+    folds[~held] = _dealt(draws[~held], data.targets[~held])
+    for target in range(len(data.labels)):
+        if not np.ptp(folds[data.targets == target]):
+            folds[data.targets == target] = ALWAYS_TRAINED
+    return Split(grouping, groups, folds, (folds != ALWAYS_TRAINED) & ~_overlaps_another_fold(data, folds))
 
 
-def _folds(draws: Array, targets: Array) -> Array:
-    """Deal the groups out in turn, class by class."""
-    groups, firsts, group_of = np.unique(draws, return_index=True, return_inverse=True)
-    turns: Array = np.lexsort((groups, targets[firsts])).argsort()
-    return turns[group_of] % FOLDS
+def spread(indices: Array, most: int) -> Array:
+    return indices[:: math.ceil(len(indices) / most)]
 
 
-def _draws(data: Dataset, group: str | None) -> tuple[Array, str]:
-    """Return a number from 0 to 1 for each sample, the same for all of a group."""
-    if group:
-        names = _named_groups(data, group)
-        if len(set(names)) < 2:
-            raise InputError(f"--group {group} puts every sample in one group, which leaves none to hold out.")
-        return np.array([_hash(name.encode()) for name in names]), "group"
+def _block_steps(data: Dataset) -> int | None:
+    """Blocks shrink so that the shortest class has several, but keep a window that overlaps no other block."""
     if not (isinstance(data.contract, SignalContract) and data.contract.windows):
-        return np.array([_hash(key) for key in kinship(data)]), "sample"
-    recordings = [{item.group for item in data.items if item.label == label} for label in data.labels]
-    if min(map(len, recordings)) >= LEAST_RECORDINGS:
-        keys: list[object] = [item.group for item in data.items]
-        by = "recording"
-    else:
-        shortest_class = int(np.bincount(data.targets).min()) * data.contract.windows.stride
-        block = max(data.contract.shape[1], min(WINDOWS_PER_BLOCK * data.contract.shape[1], shortest_class // 5))
-        keys, by = [(item.id, _start(item) // block) for item in data.items], "block of time"
-    firsts: dict[object, float] = {}
-    for key, exact in zip(keys, data.fingerprints, strict=True):
-        if key not in firsts:
-            firsts[key] = _hash(exact)
-    return np.array([firsts[key] for key in keys]), by
+        return None
+    length, stride = data.contract.shape[1], data.contract.windows.stride
+    shortest_class = int(np.bincount(data.targets).min()) * stride
+    return max(length if stride >= length else 2 * length, min(WINDOWS_PER_BLOCK * length, shortest_class // 5))
 
 
-def _named_groups(data: Dataset, group: str) -> list[str]:
-    names = []
-    for item in data.items:
-        if item.group and item.group.startswith(GROUPED):
-            names.append(item.group)
-            continue
-        try:
-            match = re.search(group, item.id.removeprefix(data.root))
-        except re.error:
-            match = None
-        if not match:
-            raise InputError(f"--group {group} is neither a column of {item.id} nor a pattern found in its path.")
-        names.append(match[match.lastindex or 0])
-    return names
-
-
-def _start(window: Item) -> int:
-    return window.span.start if window.span else 0
+def _draws(data: Dataset, grouping: Grouping, origins: list[Origin]) -> Array:
+    """Return a number from 0 to 1 for each sample, the same for all of a group."""
+    if grouping.kind == "group":
+        return np.array([_hash(grouping.names[origin].encode(errors="replace")) for origin in origins])
+    keys = kinship(data)
+    if grouping.kind != "sample":
+        firsts: dict[str, bytes] = {}
+        keys = [firsts.setdefault(grouping.names[origin], key) for origin, key in zip(origins, keys, strict=True)]
+    return np.array([_hash(key) for key in keys])
 
 
 def _hash(key: bytes) -> float:
@@ -114,15 +121,22 @@ def _held_groups(draws: Array, targets: Array, share: float, least_groups: int) 
     return held
 
 
-def _overlapping(data: Dataset, held: Array) -> Array:
-    """Mark the windows that share a step with a held-out one."""
-    touched = np.zeros(len(held), bool)
-    if isinstance(data.contract, SignalContract) and data.contract.windows:
-        length, stride = data.contract.shape[1], data.contract.windows.stride
-        reach = (length - 1) // stride * stride
-        starts: dict[str, set[int]] = defaultdict(set)
-        for index in np.flatnonzero(held):
-            start = _start(data.items[index])
-            starts[data.items[index].id].update(range(start - reach, start + reach + 1, stride))
-        touched[:] = [_start(item) in starts[item.id] for item in data.items]
-    return touched
+def _dealt(draws: Array, targets: Array) -> Array:
+    """Deal the groups out to the folds in turn, class by class."""
+    groups, firsts, group_of = np.unique(draws, return_index=True, return_inverse=True)
+    turns: Array = np.lexsort((groups, targets[firsts])).argsort()
+    return turns[group_of] % OTHER_FOLDS
+
+
+def _overlaps_another_fold(data: Dataset, folds: Array) -> Array:
+    """Mark the windows that share a step with a window of another fold."""
+    overlaps = np.zeros(len(folds), bool)
+    spans = [(item.id, item.span.start, item.span.end) if item.span else (item.id, 0, 0) for item in data.items]
+    if _block_steps(data):
+        for index, (id, start, end) in enumerate(spans):
+            for later in range(index + 1, len(spans)):  # A recording's windows come in order.
+                if spans[later][0] != id or not start < spans[later][1] < end:
+                    break
+                if folds[later] != folds[index]:
+                    overlaps[[index, later]] = True
+    return overlaps

@@ -4,8 +4,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-LEAST_SAMPLES = 100
-
 
 def best_temperature(logits: torch.Tensor, targets: torch.Tensor, doublings: int = 2) -> tuple[float, float]:
     """Return the lowest loss and the temperature that gives it, which is within `doublings` of 1."""
@@ -14,13 +12,6 @@ def best_temperature(logits: torch.Tensor, targets: torch.Tensor, doublings: int
         (float(functional.cross_entropy(logits / temperature, targets, label_smoothing=1 / len(targets))), temperature)
         for temperature in torch.logspace(-doublings, doublings, 81, base=2).tolist()
     )
-
-
-def calibrate(head: nn.Linear, logits: torch.Tensor, targets: torch.Tensor) -> float:
-    """Fold the best temperature into the head, and return it."""
-    _, temperature = best_temperature(logits, targets)
-    scale_logits(head, 1 / temperature)
-    return temperature
 
 
 @torch.no_grad()

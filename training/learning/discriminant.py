@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from convserve.items import Array
+
 ROWS_AT_ONCE = 2048
 NEVER = -1e9  # the logit of a class that has no sample to learn from
 
@@ -39,6 +41,12 @@ class Moments(NamedTuple):
         return weights, torch.where(self.counts > 0, -0.5 * (means.T * weights).sum(0), NEVER)
 
 
+def class_bias(targets: Array) -> Tensor:
+    """As in training by steps, a common class is favoured by the square root of its size."""
+    sizes = torch.from_numpy(targets).bincount()
+    return (sizes / sizes.max()).log() / 2
+
+
 class Discriminant:
     def __init__(self, views: Views, classes: int) -> None:
         self._views, self._classes = views, classes
@@ -53,12 +61,11 @@ class Discriminant:
             self._reduced = coordinates.T
         self._all = self._moments(torch.arange(count))
 
-    def out_of_fold(self, ridges: Sequence[float], held_out: int) -> Tensor:
-        """Return [ridge, row, class]: logits from heads that saw neither the row's fold nor the fold `held_out`."""
+    def out_of_fold(self, ridges: Sequence[float]) -> Tensor:
+        """Return [ridge, row, class]: logits from heads that never saw the row's fold."""
         logits = self._mean.new_empty(len(ridges), len(self._views.folds), self._classes)
-        training = self._without(self._all, held_out)
         for fold in sorted(set(self._views.folds.tolist())):
-            others = training if fold == held_out else self._without(training, fold)
+            others = self._without(self._all, fold)
             for index, (weights, bias) in enumerate(map(others.solve, ridges)):
                 for rows in torch.split(self._rows_of(fold), ROWS_AT_ONCE):
                     logits[index, rows] = self._coordinates(rows) @ weights + bias

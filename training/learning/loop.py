@@ -71,6 +71,11 @@ def image_lesson(network: Network, x: Inputs, options: Options) -> Lesson:
     return Lesson(network.for_training(), lambda batch, done: augment(x[batch], done), IMAGE_STEPS, draws_pictures=True)
 
 
+def peak_rate(options: Options) -> float:
+    takes_larger_steps = options.arch == "cnn1d" and options.optimizer == "adamw"  # It is small and normalised.
+    return options.lr or OPTIMISERS[options.optimizer].learning_rate * (2 if takes_larger_steps else 1)
+
+
 class Trainer:
     def __init__(self, network: Network, x: Inputs, y: torch.Tensor, options: Options, lesson: Lesson) -> None:
         self._x, self._y, self._options = x, y, options
@@ -84,8 +89,7 @@ class Trainer:
         self._weights = weights / weights[y].mean()
 
         kind = OPTIMISERS[options.optimizer]
-        is_cnn1d = options.arch == "cnn1d"  # small and normalised, it takes larger steps
-        self._peak_rate = options.lr or kind.learning_rate * (2 if is_cnn1d and options.optimizer == "adamw" else 1)
+        self._peak_rate = peak_rate(options)
         self._new_optimiser = partial(kind.build, list(network.parameters()), self._peak_rate)
         self._optimiser = self._new_optimiser()
         usual_batch = (128 if len(x) > 20_000 else 64) if is_image else 32
@@ -98,6 +102,11 @@ class Trainer:
         self.epoch, self.epochs = 0, options.epochs or planned
         self._first_quarter = (options.epochs or planned) / 4
         self._may_extend = is_image and not options.epochs
+
+    def limit_to(self, steps: int) -> None:
+        """Go through the whole schedule in about this many steps."""
+        self.epochs = max(1, round(steps / self.batches))
+        self._first_quarter, self._may_extend = self.epochs / 4, False
 
     def run(self) -> Iterator[Step]:
         while self.epoch < self.epochs:

@@ -49,7 +49,7 @@ class Verdict(NamedTuple):
 
 
 def choose_for_signals(data: Dataset, split: Split, options: Options) -> Verdict:
-    """Only training samples are looked at, and no seed changes the verdict."""
+    """Every fold is looked at, since there may be only two. No seed changes the verdict."""
     contract = data.contract
     assert isinstance(contract, SignalContract)
     candidates = _candidates(contract, options)
@@ -57,7 +57,7 @@ def choose_for_signals(data: Dataset, split: Split, options: Options) -> Verdict
         return Verdict(candidates[0], {})
     count = min(PROBED_SAMPLES, PROBED_VALUES // math.prod(contract.shape))
     per_class = max(LEAST_PER_CLASS, count // len(data.labels))
-    indices = np.concatenate(spread_by_class(split.training, data.targets, per_class))
+    indices = np.concatenate(spread_by_class(np.arange(len(data.items)), data.targets, per_class))
     errors = {arch: _errors(arch, data, split, indices, options.augment) for arch in candidates}
     x = torch.from_numpy(data.samples[indices])
     is_sound = (contract.rate or 0) >= LOWEST_MEL_RATE
@@ -127,7 +127,8 @@ def _errors(arch: str, data: Dataset, split: Split, indices: Array, augment: boo
         features = torch.cat([summarise(network.body, batch) for batch in torch.split(network.normalise(x), at_once)])
         targets, folds = (torch.from_numpy(values[indices]) for values in (data.targets, split.folds))
         views = Views(features.double(), targets, folds)
-    return int(cross_validate(Discriminant(views, len(data.labels)), views).is_wrong[: len(indices)].sum())
+    is_wrong = cross_validate(Discriminant(views, len(data.labels)), views).logits.argmax(1) != views.targets
+    return int(is_wrong[: len(indices)].sum())
 
 
 def _responses(body: nn.Sequential, x: Tensor) -> Tensor:

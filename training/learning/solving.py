@@ -10,12 +10,13 @@ from convserve.items import Array
 
 from ..data.dataset import Dataset
 from ..data.signal_augment import Sensor, change_speed, spread_by_class
-from ..data.split import HELD_OUT, Split
+from ..data.split import Split
 from ..networks.network import Network
 from ..networks.spectral import LogPower
 from ..options import Options
 from .calibration import best_temperature
-from .discriminant import NEVER, Discriminant, Views
+from .discriminant import NEVER, Discriminant, Views, class_bias
+from .judgement import CROSS_VALIDATION, Judgement, Learned
 from .loop import VALUES_AT_ONCE
 
 RIDGES = (10.0, 1.0, 0.1, 1e-2, 1e-3, 1e-4, 1e-5)
@@ -27,7 +28,7 @@ class Fit(NamedTuple):
     loss: float
     temperature: float
     ridge: float
-    is_wrong: Tensor  # for each view
+    logits: Tensor  # out of fold, for each view
 
 
 @torch.no_grad()
@@ -52,42 +53,29 @@ def views_of(network: Network, data: Dataset, split: Split, indices: Array, augm
 
 def cross_validate(discriminant: Discriminant, views: Views) -> Fit:
     """Return the ridge whose answers, on folds that it never saw, have the lowest loss."""
-    judged = views.folds != HELD_OUT
-    targets, fits = views.targets[judged], []
-    for ridge, logits in zip(RIDGES, discriminant.out_of_fold(RIDGES, HELD_OUT)[:, judged], strict=True):
+    targets, fits = views.targets, []
+    for ridge, logits in zip(RIDGES, discriminant.out_of_fold(RIDGES), strict=True):
         # Where a fold holds all of a class, its logit is no answer, and must not set the temperature.
         is_answered = (logits > NEVER / 2).all(1)
         loss, temperature = (
             best_temperature(logits[is_answered], targets[is_answered], DOUBLINGS) if is_answered.any() else (0, 1)
         )
-        fits.append(Fit(loss, temperature, ridge, logits.argmax(1) != targets))
+        fits.append(Fit(loss, temperature, ridge, logits))
     return min(fits, key=lambda fit: fit.loss)
 
 
-class Solver:
-    def __init__(self, data: Dataset, split: Split, options: Options) -> None:
-        self._data, self._split, self._options = data, split, options
-
-    def learn(self, network: Network) -> None:
-        views = self._views(network, self._split.training)
-        discriminant = Discriminant(views, len(self._data.labels))
-        self._fit = cross_validate(discriminant, views)
-        self._set_head(network, discriminant)
-
-    def finish_on_all(self, network: Network) -> None:
-        views = self._views(network, np.arange(len(self._data.items)))
-        self._set_head(network, Discriminant(views, len(self._data.labels)))
-
-    def _views(self, network: Network, indices: Array) -> Views:
-        per_class = max(2, MOST_SAMPLES // len(self._data.labels))
-        indices = np.concatenate(spread_by_class(indices, self._data.targets, per_class))
-        torch.manual_seed(self._options.seed)
-        return views_of(network, self._data, self._split, indices, self._options.augment)
-
-    @torch.no_grad()
-    def _set_head(self, network: Network, discriminant: Discriminant) -> None:
-        weight, bias = discriminant.linear(self._fit.ridge)
-        # As in training by steps, a common class is favoured by the square root of its size.
-        sizes = torch.from_numpy(np.bincount(self._data.targets))
-        network.head.weight[:] = weight / self._fit.temperature
-        network.head.bias[:] = bias / self._fit.temperature + (sizes / sizes.max()).log() / 2
+@torch.no_grad()
+def solve(network: Network, data: Dataset, split: Split, options: Options) -> Learned:
+    everything, per_class = np.arange(len(data.items)), max(2, MOST_SAMPLES // len(data.labels))
+    indices = np.concatenate(spread_by_class(everything, data.targets, per_class))
+    torch.manual_seed(options.seed)
+    views = views_of(network, data, split, indices, options.augment)
+    discriminant = Discriminant(views, len(data.labels))
+    fit = cross_validate(discriminant, views)
+    weight, bias = discriminant.linear(fit.ridge)
+    network.head.weight[:] = weight / fit.temperature
+    network.head.bias[:] = bias / fit.temperature + class_bias(data.targets)
+    judged = np.flatnonzero(split.is_judged[indices])
+    logits = fit.logits[judged] / fit.temperature + class_bias(data.targets)
+    judgement = Judgement(indices[judged], logits, CROSS_VALIDATION, fit.temperature) if len(judged) else None
+    return Learned(network, everything, judgement)

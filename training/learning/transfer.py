@@ -30,7 +30,9 @@ from ..networks.network import Network
 from ..options import Options
 from ..progress import tracked
 from .calibration import best_temperature, scale_logits
-from .discriminant import NEVER, Discriminant, Views
+from .descent import Descent
+from .discriminant import NEVER, Discriminant, Views, class_bias
+from .judgement import CROSS_VALIDATION, HELD_OUT_PART, Judgement, Learned
 from .optimisers import OPTIMISERS
 
 PICTURES_AT_ONCE = 48
@@ -42,6 +44,7 @@ LEAST_TO_JUDGE = 20  # Fewer held-out pictures cannot tell whether fine-tuning h
 TUNING_PICTURES, TUNING_BATCH = 1600, 16
 TUNING_RATE, TUNING_RATE_WITHOUT_BATCH_NORM = 1 / 6, 1 / 60  # These are shares of the optimiser's usual rate.
 SMALL_SET, SMALL_SET_SCALE = 1000, 5 / 7  # A small set gains more from twice the steps than from twice the pixels.
+REHEARSED = 2  # The last stage takes this many other pictures for each held-out one, so that none is forgotten.
 TIE = 0.05  # Within this loss of the frozen network, the tuned one wins, since it bears new conditions better.
 HEAVIEST_ON_A_CPU = 2.5e9  # multiply-adds a picture
 
@@ -73,42 +76,63 @@ class Transfer:
         self._folds = torch.from_numpy(split.folds[self._pictures])
         self.is_fine_tuned = False
 
-    def learn(self, frozen: Network, tune: Callable[[Network, Options], None]) -> Network:
-        """Return the better network, with its head. `tune` must train a network's free weights by gradient descent."""
+    def learn(self, frozen: Network, descent: Descent) -> Learned:
+        """Return the better network, with its head."""
         self._console.print("Fitting a head to the frozen features.")
         features = self._features(frozen)
         trial = self._cross_validate(features, _overall_width(frozen, self._batch(np.arange(1))))
         self.out_of_fold = (trial.logits[: len(self._data.items)] / trial.temperature).softmax(1).numpy()
         discriminant, ridge = self._discriminant(features, trial.setting), trial.setting.ridge
         self._set_head(frozen, *discriminant.linear(ridge, HELD_OUT), trial.temperature)
-        self._head_of_all = *discriminant.linear(ridge), trial.temperature
+        head_of_all = discriminant.linear(ridge)
         del features, discriminant
         if reason := self._reason_not_to_tune(frozen):
             self._console.print(f"The backbone stays frozen: {reason}.")
-            return frozen
+        elif tuned := self._fine_tuned(frozen, trial.setting, descent):
+            self.is_fine_tuned = True
+            return tuned
+        self._set_head(frozen, *head_of_all, trial.temperature)
+        judged = np.flatnonzero(self._split.is_judged)
+        logits = trial.logits[judged] / trial.temperature + class_bias(self._data.targets)
+        judgement = Judgement(judged, logits, CROSS_VALIDATION, trial.temperature) if len(judged) else None
+        return Learned(frozen, np.arange(len(self._data.items)), judgement)
 
+    def _fine_tuned(self, frozen: Network, setting: Setting, descent: Descent) -> Learned | None:
+        """Return a fine-tuned copy, unless it does worse on the held-out pictures."""
         self._console.print("Fine-tuning a copy of the backbone.")
-        tuned = self._copy_to_tune(frozen, trial.setting)
-        tune(tuned, self._tuning_options(tuned, trial.setting))
-        frozen_loss, _ = self._held_out_loss(frozen, trial.setting)
-        loss, temperature = self._held_out_loss(tuned, trial.setting)
-        self.is_fine_tuned = loss < frozen_loss + TIE
+        tuned = self._copy_to_tune(frozen, setting)
+        options = self._tuning_options(tuned, setting)
+        epochs = descent.train(tuned, options)
+        frozen_loss = self._on_held_out(frozen, setting).loss
+        trial = self._on_held_out(tuned, setting)
+        is_kept = trial.loss < frozen_loss + TIE
         self._console.print(
-            f"Held-out loss is {frozen_loss:.3f} frozen and {loss:.3f} fine-tuned. "
-            f"Keeping the {'fine-tuned' if self.is_fine_tuned else 'frozen'} backbone."
+            f"Held-out loss is {frozen_loss:.3f} frozen and {trial.loss:.3f} fine-tuned. "
+            f"Keeping the {'fine-tuned' if is_kept else 'frozen'} backbone."
         )
-        scale_logits(tuned.head, 1 / temperature)
-        return tuned if self.is_fine_tuned else frozen
+        if not is_kept:
+            return None
+        trained_on = self._split.training
+        if not self._split.holds_out_nothing_of_note:
+            self._learn_the_held_out(tuned, options, descent)
+            trained_on = np.arange(len(self._data.items))
+        scale_logits(tuned.head, 1 / trial.temperature)
+        held = self._split.validation
+        judgement = Judgement(held, trial.logits[: len(held)] / trial.temperature, HELD_OUT_PART, trial.temperature)
+        return Learned(tuned, trained_on, judgement, epochs)
 
-    def finish_on_all(self, frozen: Network) -> None:
-        self._set_head(frozen, *self._head_of_all)
+    def _learn_the_held_out(self, tuned: Network, options: Options, descent: Descent) -> None:
+        """A last stage on all the pictures would add a third to the time, so only some of the others take part."""
+        assert options.epochs and options.lr
+        self._console.print("Finishing with the held-out pictures.")
+        held, others = self._split.validation, np.random.default_rng(options.seed).permutation(self._split.training)
+        brief = options.model_copy(update={"epochs": math.ceil(options.epochs / 3), "lr": options.lr / 4})
+        descent.train_unwatched(tuned, np.concatenate([held, others[: REHEARSED * len(held)]]), brief)
 
     @torch.no_grad()
     def _set_head(self, network: Network, weight: Tensor, bias: Tensor, temperature: float) -> None:
         network.head.weight.zero_()[:, : weight.shape[1]] = weight / temperature
-        # As in training from scratch, a common class is favoured by the square root of its size.
-        sizes = torch.from_numpy(np.bincount(self._data.targets))
-        network.head.bias[:] = bias / temperature + (sizes / sizes.max()).log() / 2
+        network.head.bias[:] = bias / temperature + class_bias(self._data.targets)
 
     def _batch(self, rows: Array) -> Tensor:
         return torch.from_numpy(self._data.samples[self._pictures[rows]]).to(self._device)
@@ -142,11 +166,11 @@ class Transfer:
 
     def _best_ridge(self, features: Tensor, width: int, is_augmented: bool, ridges: list[float]) -> Trial:
         trials, settings = [], [Setting(width, is_augmented, ridge) for ridge in ridges]
-        answers = self._discriminant(features, settings[0]).out_of_fold(ridges, HELD_OUT)
+        answers = self._discriminant(features, settings[0]).out_of_fold(ridges)
         for setting, answered in zip(settings, answers, strict=True):
             logits = torch.zeros(len(self._pictures), len(self._data.labels))
             logits[: len(answered)] = answered
-            rows = self._judged(setting) & (self._folds != HELD_OUT)
+            rows = self._judged(setting)
             trials.append(Trial(setting, logits, *_calibrated(logits[rows], self._targets[rows])))
         return min(trials, key=lambda trial: trial.loss)
 
@@ -162,8 +186,8 @@ class Transfer:
         return Discriminant(views, len(self._data.labels))
 
     def _accuracy(self, trial: Trial) -> float:
-        rows = self._split.training
-        return float((trial.logits[rows].argmax(1) == self._targets[rows]).float().mean())
+        count = len(self._data.items)
+        return float((trial.logits[:count].argmax(1) == self._targets[:count]).float().mean())
 
     def _reason_not_to_tune(self, network: Network) -> str | None:
         if len(self._split.validation) < LEAST_TO_JUDGE:
@@ -203,16 +227,16 @@ class Transfer:
         return told.model_copy(update=plan)
 
     @torch.no_grad()
-    def _held_out_loss(self, network: Network, setting: Setting) -> tuple[float, float]:
-        """Return the loss and the temperature on the held-out pictures, as they are and changed."""
+    def _on_held_out(self, network: Network, setting: Setting) -> Trial:
+        """The views are the held-out pictures as they are, and after them changed ones."""
         torch.manual_seed(self._options.seed)  # Both networks see the same changes.
         held, logits, targets = self._split.validation, [], []
-        for rows in np.array_split(held, math.ceil(len(held) / TUNING_BATCH)):
-            x = self._batch(rows)
-            for view in [x, change_photos(x)] if setting.is_augmented else [x]:
-                logits.append(network(view.contiguous(memory_format=torch.channels_last)).cpu())
+        for is_changed in (False, True) if setting.is_augmented else (False,):
+            for rows in np.array_split(held, math.ceil(len(held) / TUNING_BATCH)):
+                x = change_photos(self._batch(rows)) if is_changed else self._batch(rows)
+                logits.append(network(x.contiguous(memory_format=torch.channels_last)).cpu())
                 targets.append(self._targets[rows])
-        return best_temperature(torch.cat(logits), torch.cat(targets))
+        return Trial(setting, torch.cat(logits), *best_temperature(torch.cat(logits), torch.cat(targets)))
 
 
 @contextmanager

@@ -14,8 +14,8 @@ from convserve.reading.datasets.splits import splits_in
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.cells import is_number, text
 from convserve.reading.tables.delimited import rows_of_text
-from convserve.reading.tables.layout import GROUPED
-from convserve.reading.tables.names import LABEL, is_id, key, words
+from convserve.reading.tables.layout import grouped
+from convserve.reading.tables.names import LABEL, is_id, key, subject_column, words
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 RECORDING_SUFFIXES = (".wav", ".flac", ".ogg", ".mp3", ".aif", ".aiff", ".mat", ".npy")
@@ -98,13 +98,15 @@ def listed_files(
     rows = rows[rows.index(header) + 1 :] if header else rows
     label_of = _labelling(header, rows, column, options, table.id)
     group = next((at for at, name in enumerate(header) if options.group and key(name) == key(options.group)), None)
+    if not options.group:
+        group = subject_column({at: name for at, name in enumerate(header) if at != column})
     items = []
     for row in rows:
         row = [*row, *[""] * (len(rows[0]) + len(header))]  # A short row lacks its label, and is listed for that.
         file = files.named(row[column])
         missing = Item(f"{table.id}:{row[column]}", error=InputError("No one file has this name."))
         item = replace(file or missing)
-        item.label, item.group = label_of(row), None if group is None else GROUPED + row[group]
+        item.label, item.group = label_of(row), None if group is None else grouped(header[group], row[group])
         items.append(item)
     return items
 

@@ -12,7 +12,7 @@ from convserve.reading.datasets.label_lists import all_rows, first_rows
 from convserve.reading.options import ReadOptions, TableFlags
 from convserve.reading.tables.cells import is_number, text
 from convserve.reading.tables.clock import GAP
-from convserve.reading.tables.layout import GROUPED
+from convserve.reading.tables.layout import grouped
 from convserve.reading.tables.names import LABEL, key
 from convserve.reading.tables.table import Block, Table
 from convserve.store.contract import Columns
@@ -66,7 +66,7 @@ def _samples(channels: dict[str, list[Item]], files: FileSet, item: Item, option
         if labels:
             sample.label = class_names.get(text(labels[index][-1]), text(labels[index][-1]))
         if subjects:
-            sample.group = GROUPED + subjects[index][-1]
+            sample.group = grouped("subject", subjects[index][-1])
         sample.error = next((row.error.at(row.id) for row in rows if row.error), None)
         if not sample.error and any(type(row.value) is not Signal for row in rows):
             sample.error = InputError("Each file must be a table with a row for each sample.")

@@ -110,6 +110,7 @@ def _by_position(table: Table, stored: Columns, options: ReadOptions, needs_labe
         time=given.time if flags.time else next(iter(placed([stored.time])), None),
         date=given.date,
         group=given.group,
+        group_name=given.group_name,
         kept=given.kept,
     )
     if set(layout.features) & layout.roles():

@@ -11,11 +11,35 @@ from convserve.items import Item, Signal
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables import clock
 from convserve.reading.tables.cells import is_missing, is_number, number, text
-from convserve.reading.tables.names import LABEL, NO_CLOCK, NUMBERED, SUBJECT, TIME, has_role, is_id, key, listed, words
+from convserve.reading.tables.names import (
+    LABEL,
+    NO_CLOCK,
+    NUMBERED,
+    TIME,
+    has_role,
+    is_id,
+    key,
+    listed,
+    subject_column,
+    words,
+)
 from convserve.reading.tables.table import Table
 from convserve.store.contract import Column, Columns, RowMeaning
 
-GROUPED = "group:"  # This marks a group that comes from the --group column.
+GROUPED = "group:"  # This marks a group that comes from a column, and not from a recording's name.
+
+
+def grouped(column: str, cell: str) -> str:
+    return f"{GROUPED}{words(column)}={cell}"
+
+
+def column_and_cell(group: str | None) -> tuple[str, str] | None:
+    if not (group and group.startswith(GROUPED)):
+        return None
+    column, _, cell = group.removeprefix(GROUPED).partition("=")
+    return column, cell
+
+
 JUDGED_COLUMNS = 200
 
 
@@ -28,6 +52,7 @@ class Layout:
     time: int | None = None
     date: int | None = None  # It goes with a time column that holds only clock times.
     group: int | None = None
+    group_name: str = ""
     kept: list[int] = field(default_factory=list)
     channels: int = 1  # Where a row is a sample, its features are this many channels, one after the other.
     ids_are_flagged: bool = False
@@ -119,7 +144,9 @@ def assign_roles(table: Table, options: ReadOptions, needs_label: bool) -> Layou
     _assign_by_name(layout, free, needs_label)
     _assign_clock_by_content(table, layout, options)
     if options.labelled and not options.group and table.names:
-        layout.group = next((column for column in layout.ids if SUBJECT.fullmatch(words(table.names[column]))), None)
+        layout.group = subject_column({column: table.names[column] for column in layout.ids})
+    if layout.group is not None:
+        layout.group_name = table.names[layout.group] if table.names else str(layout.group)
     if not layout.features:
         aside = layout.roles() | {index for index, name in free.items() if has_role(name)}
         layout.features = [index for index in range(table.width) if index not in aside]

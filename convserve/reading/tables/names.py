@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
-SUBJECT = re.compile(r"(subject|user|person|participant|patient|speaker|device)(_?(id|name|no|number))?")
+# These are what samples come from. People come first, since they differ more than their devices do.
+SOURCES = ("subject", "user", "person", "participant", "patient", "speaker", "writer", "actor", "machine", "device")
+SUBJECT = re.compile(rf"({'|'.join(SOURCES)})(_?(id|name|no|number))?")
 NUMBERED = re.compile(r"(?!lag)((?:.*[^\W\d])?)[ _.]?(\d{1,7})", re.I)
 LABEL = re.compile(r"labels?|class(es)?|target|category|activity|gesture|(class|label|activity)_?(name|label)")
 COUNTER = re.compile(r"|index|idx|unnamed_\d+|row|step|frame|index_level_\d+")
@@ -36,6 +38,12 @@ def words(name: str) -> str:
 
 def is_id(name: str) -> bool:
     return bool(ID.fullmatch(words(name)) or COUNTER.fullmatch(words(name)))
+
+
+def subject_column(names: Mapping[int, str]) -> int | None:
+    """Of these columns, return the one that best says who or what a row comes from."""
+    found = {column: match[1] for column, name in names.items() if (match := SUBJECT.fullmatch(words(name)))}
+    return min(found, key=lambda column: SOURCES.index(found[column]), default=None)
 
 
 def has_role(name: str) -> bool:

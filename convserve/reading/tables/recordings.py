@@ -22,7 +22,7 @@ from convserve.reading.options import ReadOptions
 from convserve.reading.recordings.pieces import PIECE_STEPS, joined, pieces
 from convserve.reading.tables import clock
 from convserve.reading.tables.cells import numbers, spelling, text
-from convserve.reading.tables.layout import GROUPED, Layout
+from convserve.reading.tables.layout import Layout, grouped
 from convserve.reading.tables.names import COUNTER, key
 from convserve.reading.tables.table import Block, EmptyRowError, Places, Table
 from convserve.store.contract import SignalContract
@@ -211,7 +211,7 @@ class _Log:
         )
         group = recording.group or recording.id
         if layout.group is not None:
-            group = GROUPED + steps.words[0, self._word_columns.index(layout.group)]
+            group = grouped(layout.group_name, steps.words[0, self._word_columns.index(layout.group)])
         label = recording.label if labels is None else labels[0]
         first_cells = tuple(map(spelling, kept[0])) or recording.kept
         return Item(recording.id, signal, None, label, group, None, first_cells, recording.place)

@@ -15,7 +15,7 @@ from convserve.reading.options import ReadOptions, TableFlags
 from convserve.reading.tables.binding import bind_layout
 from convserve.reading.tables.cells import is_missing, spelling, text
 from convserve.reading.tables.inference import infer_layout
-from convserve.reading.tables.layout import GROUPED, Layout, assign_roles, guess_label, with_columns_of
+from convserve.reading.tables.layout import Layout, assign_roles, grouped, guess_label, with_columns_of
 from convserve.reading.tables.names import key
 from convserve.reading.tables.recordings import read_recordings
 from convserve.reading.tables.table import Block, Places, Table
@@ -162,7 +162,7 @@ def _row_items(layout: Layout, block: Block, table_item: Item, first: int) -> It
             prefix and prefix + name,
             error=block.faults.get(row),
             label=table_item.label if labels is None else text(labels[row]),
-            group=None if groups is None else GROUPED + text(groups[row]),
+            group=None if groups is None else grouped(layout.group_name, text(groups[row])),
             kept=kept[row] if kept else (),
             place=(*table_item.place, first + row),
         )

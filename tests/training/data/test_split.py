@@ -35,7 +35,7 @@ def test_a_fixed_camera_does_not_make_one_group(tmp_path):
     np.savez(tmp_path / "d", x=(scene + random.normal(0, 3, (100, 48, 48))).astype(np.uint8), y=np.arange(100) % 2)
     data, parts = divided(tmp_path / "d.npz")
     assert 8 <= len(parts.validation) <= 12
-    assert np.ptp(np.bincount(5 * data.targets[parts.training] + parts.folds[parts.training])) <= 4
+    assert np.ptp(np.bincount(4 * data.targets[parts.training] + parts.folds[parts.training])) <= 4
 
 
 def steps_of(data, indices):
@@ -46,7 +46,7 @@ def test_windows_of_one_log_do_not_straddle(tmp_path):
     rows = [f"{step},{'ab'[step // 500 % 2]}" for step in range(4000)]
     (tmp_path / "log.csv").write_text("\n".join(["v,label", *rows]))
     data, parts = divided(tmp_path / "log.csv", window=20, stride=3, channels="v")
-    assert parts.by == "block of time" and set(data.targets[parts.validation]) == {0, 1}
+    assert parts.grouping.kind == "block of time" and set(data.targets[parts.validation]) == {0, 1}
     assert not steps_of(data, parts.training) & steps_of(data, parts.validation)
     assert len(parts.training) > 0.75 * len(data.targets)
 
@@ -56,8 +56,10 @@ def test_recordings_and_groups_are_held_out_whole(tmp_path, options, size, by):
     rows = [f"{step // 100},p{step // 400},{step},{'ab'[step // 100 % 2]}" for step in range(2400)]
     (tmp_path / "log.csv").write_text("\n".join(["id,wearer,v,label", *rows]))
     data, parts = divided(tmp_path / "log.csv", window=20, stride=10, channels="v", **options)
-    training, validation = ({step // size for step in steps_of(data, part)} for part in parts[:2])
-    assert parts.by == by and validation and not training & validation
+    training, validation = (
+        {step // size for step in steps_of(data, part)} for part in (parts.training, parts.validation)
+    )
+    assert parts.grouping.kind == by and validation and not training & validation
 
 
 def test_photos_group_by_a_pattern_in_their_paths(tmp_path):

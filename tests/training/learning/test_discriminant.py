@@ -18,9 +18,9 @@ def test_each_fold_is_answered_by_a_head_that_never_saw_it(count, width):
     x = 5 + random.normal(size=(count, width)) * random.uniform(0.5, 3, width) + random.normal(size=(3, width))[y]
     discriminant = Discriminant(Views(torch.tensor(x).float(), torch.tensor(y), torch.tensor(folds)), 3)
     standard = (x - x.mean(axis=0)) / (x.std(axis=0) + 0.1 * x.std(axis=0).mean())
-    logits = discriminant.out_of_fold([0.5], held_out=-1)[0]
+    logits = discriminant.out_of_fold([0.5])[0]
     for fold in range(-1, 3):
-        seen = (folds != fold) & (folds != -1)
+        seen = folds != fold
         weights, bias = by_the_book(standard[seen], y[seen], 0.5)
         np.testing.assert_allclose(logits[folds == fold], standard[folds == fold] @ weights + bias, atol=0.01)
     weight, bias = discriminant.linear(0.5, held_out=-1)

@@ -12,11 +12,11 @@ import pytest
 import requests
 import timm
 import torch
-from convserve.training import export, run, train
+from convserve.training import export, train
 from convserve.training.choice import DEFAULT_BACKBONE
 from convserve.training.data.dataset import gather
 from convserve.training.hub import UnreachableError
-from convserve.training.learning import transfer
+from convserve.training.learning import descent, transfer
 from convserve.training.learning.loop import Trainer
 from convserve.training.options import Options
 from PIL import Image
@@ -203,7 +203,7 @@ def test_the_held_out_loss_decides_on_fine_tuning(trained, many_photos, backbone
 
 def test_resumed_fine_tuning_equals_unbroken(trained, many_photos, backbone, monkeypatch):
     monkeypatch.setattr(transfer, "TIE", np.inf)
-    monkeypatch.setattr(run, "SAVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(descent, "SAVE_EVERY_SECONDS", 0)
     go, step, epochs = (
         functools.partial(trained, many_photos, arch=backbone, epochs=2, batch_size=64),
         Trainer._step,
