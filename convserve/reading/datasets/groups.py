@@ -31,8 +31,9 @@ class Origin(NamedTuple):
 
     @property
     def path(self) -> str:
+        """An archive counts as a folder."""
         file = FILE.match(self.id)
-        return file[0] if file else self.id
+        return (file[0] if file else self.id).replace(":", "/")
 
 
 class Grouping(NamedTuple):
