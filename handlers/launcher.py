@@ -102,6 +102,10 @@ def _default_bundles(store: Store, device: Device, format: Format) -> list[Bundl
     bundles = [bundle for name in store.names() if (bundle := _intact_default(store, name, device, format))]
     if not bundles:
         raise ConvserveError(f"There is no model to serve in {store}. Make one with convserve train.")
+    for bundle in bundles:
+        with suppress(BundleError):
+            if trial := store.default(bundle.name).trial:
+                print(f"{bundle} answers alone: only convserve serve tries version {trial.version}.", file=sys.stderr)
     return bundles
 
 

@@ -22,7 +22,9 @@ def test_the_manifests_match_kubernetes_schemas():
 def test_compose_builds_real_targets_and_publishes_on_loopback():
     stages = re.findall(r"(?m)^FROM \S+ AS (\S+)", (ROOT / "Dockerfile").read_text())
     for service in yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"].values():
-        assert service["build"]["target"] in stages
+        assert "image" in service or service["build"]["target"] in stages
+        mounted = [volume.partition(":")[0] for volume in service.get("volumes", []) if volume.startswith("./")]
+        assert all((ROOT / path).exists() for path in mounted)
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", []))
 
 

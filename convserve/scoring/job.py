@@ -10,6 +10,7 @@ from time import monotonic
 from typing import Any
 
 from convserve.cpus import cpu_budget
+from convserve.drift import Drift
 from convserve.engines import Device, Format, choose_engine
 from convserve.errors import ConvserveError, InputError
 from convserve.reading import uris
@@ -36,10 +37,12 @@ class Summary:
     errors: int
     first_error: str
     seconds: float
+    drift: Drift | None  # It is None if no sample was scored.
 
     def __str__(self) -> str:
         counts = f"{self.scored:,} scored and {self.errors:,} with an error"
         told = f"Wrote {self.output}: {counts}, by {self.model}, in {self.seconds:.1f} s."
+        told += f"\n{self.drift}" if self.drift else ""
         return f"{told}\nThe first error: {self.first_error}" if self.errors else told
 
 
@@ -102,8 +105,9 @@ def score(
         if not (state := journal.state).rows:
             raise InputError(f"There are no samples in {inputs.source.shown}.")
         journal.publish(layout)
-    scored_rows = state.rows - state.errors
-    return Summary(str(bundle), uris.shown(output), scored_rows, state.errors, state.first_error, monotonic() - started)
+    scored_rows, seconds = state.rows - state.errors, monotonic() - started
+    drift = Drift.of(state.tally, bundle.manifest)
+    return Summary(str(bundle), uris.shown(output), scored_rows, state.errors, state.first_error, seconds, drift)
 
 
 def _least_windows(bundle: Bundle) -> int:

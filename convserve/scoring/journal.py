@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from pydantic import BaseModel
 
+from convserve.drift import Tally
 from convserve.errors import ConvserveError
 from convserve.reading import uris
 from convserve.scoring.output import Output
@@ -31,6 +32,7 @@ class State(BaseModel):
     errors: int = 0
     first_error: str = ""
     position: int = 0
+    tally: Tally = Tally()
 
 
 class Journal:
@@ -66,6 +68,7 @@ class Journal:
                 "errors": state.errors + scored.errors,
                 "first_error": state.first_error or scored.first_error.encode(errors="backslashreplace").decode(),
                 "position": scored.position,
+                "tally": state.tally.plus(scored.tally),
             }
         )
         if time.monotonic() - self._saved_at > SAVE_SECONDS:

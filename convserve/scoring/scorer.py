@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from convserve.drift import Tally
 from convserve.engines import Format
 from convserve.predictor import Predictor
 from convserve.preprocessing import preprocessor_for
@@ -21,6 +22,7 @@ class Scored(NamedTuple):
     errors: int
     first_error: str
     position: int
+    tally: Tally
 
 
 @dataclass
@@ -54,4 +56,5 @@ class Scorer:
         answers = self.predictor.run([item.value for item in items if not item.error])
         errors = (f"{item.id.removeprefix(self.output.id_prefix)}: {item.error}" for item in items if item.error)
         first_error = next(errors, "")
-        return Scored(self.output.encode(items, answers), len(items), len(items) - len(answers), first_error, position)
+        content = self.output.encode(items, answers)
+        return Scored(content, len(items), len(items) - len(answers), first_error, position, Tally.of(answers))

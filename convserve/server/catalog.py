@@ -1,6 +1,7 @@
 """The models that one worker has loaded, kept in step with the store. Threads load them, and the loop looks them up."""
 
 import asyncio
+import random
 import time
 from contextlib import suppress
 from functools import partial
@@ -13,6 +14,8 @@ from convserve.server.registry import Registry
 from convserve.server.settings import Settings
 from convserve.server.store_reads import StillReadingError, StoreReads
 from convserve.server.telemetry.logs import log
+from convserve.server.watching.keeping import keepers
+from convserve.server.watching.trials import RunningTrial
 from convserve.store.manifest import Bundle
 
 OTHER_VERSIONS = 8  # how many versions that are no default stay loaded
@@ -30,6 +33,9 @@ class Catalog:
         self.versions: dict[str, list[str]] = {}
         self.problems: dict[str, str] = {}
         """Why the store's default is not the one that serves, by name."""
+        self.trials: dict[str, RunningTrial] = {}
+        self._trial_problems: dict[str, str | None] = {}
+        self._watchers = keepers(settings)
 
     @property
     def defaults(self) -> dict[str, BundleModel]:
@@ -41,6 +47,12 @@ class Catalog:
         if not all(archive.is_ready for archive in archives):
             return False
         return bool(served or archives) and self.problems.keys() - {WHOLE_STORE} <= served
+
+    def choose(self, name: str, version: str | None) -> BundleModel | None:
+        """Return the model that answers a request, if it is loaded. A version on trial gets its share."""
+        if self.trials and version is None and (trial := self.trials.get(name)) and random.random() < trial.share:
+            return trial.model
+        return self.loaded.get((name, version))
 
     async def find(self, name: str, version: str | None) -> BundleModel:
         return self.loaded.get((name, version)) or await self.load(name, version)
@@ -102,6 +114,26 @@ class Catalog:
             self.problems[name] = problem
         else:
             self.problems.pop(name, None)
+        self._follow_trial(name)
+
+    def _follow_trial(self, name: str) -> None:
+        """While a version on trial cannot be loaded, the default answers every request."""
+        default, wanted, problem = self.loaded.get((name, None)), None, None
+        try:
+            trial = self.registry.store.default(name).trial if default else None
+            if trial and default and trial.version != default.bundle.version:
+                wanted = RunningTrial(self._open(name, trial.version), default, trial.share)
+        except (ConvserveError, OSError) as error:
+            problem = None if name in self.problems else str(error)
+        if problem and problem != self._trial_problems.get(name):
+            log("cannot run the trial", "error", model=name, reason=problem)
+        self._trial_problems[name] = problem
+        if wanted != self.trials.get(name):
+            if ended := self.trials.pop(name, None):
+                ended.stop()
+            if wanted:
+                self.trials[name] = wanted
+                wanted.start()
 
     def _open_default(self, name: str) -> BundleModel | None:
         try:
@@ -125,7 +157,8 @@ class Catalog:
         if not model or model.bundle != bundle:
             model = self.loaded[name, bundle.version] = self._new_model(bundle)
             loaded = self.loaded.copy()
-            others = [key for key, each in loaded.items() if loaded.get((key[0], None)) is not each]
+            in_use = [*self.defaults.values(), *(trial.model for trial in self.trials.copy().values())]
+            others = [key for key, each in loaded.items() if each not in in_use]
             for key in others[:-OTHER_VERSIONS]:
                 self.loaded.pop(key, None)
         if version is None and self.loaded.get((name, None)) is not model:
@@ -137,7 +170,7 @@ class Catalog:
         settings = self._settings
         options: dict[str, Any] = {"device": settings.device, "format": settings.format, "limits": settings.limits}
         try:
-            return BundleModel(Predictor(bundle, threads=self._threads, **options))
+            return BundleModel(Predictor(bundle, threads=self._threads, **options), self._watchers)
         except ConvserveError:
             raise
         except Exception as error:  # Each engine has its own error types.

@@ -16,6 +16,7 @@ from convserve.predictor import Predictor
 from convserve.preprocessing.preprocessor import refusal
 from convserve.server.batcher import GONE, Model, Payload
 from convserve.server.telemetry import metrics
+from convserve.server.watching import Answered, Watcher
 
 COST_PER_WEIGHT = MIB // MAX_BATCH  # Preparing this many bytes weighs as much as a sample.
 PARSED_PER_BYTE = 10  # memory that a byte of JSON or CSV takes once parsed
@@ -55,14 +56,15 @@ class Query(Payload):
 
 
 class BundleModel(Model):
-    def __init__(self, predictor: Predictor) -> None:
-        self.predictor, self.bundle = predictor, predictor.bundle
+    def __init__(self, predictor: Predictor, watchers: tuple[Watcher, ...] = ()) -> None:
+        self.predictor, self.bundle, self.watchers = predictor, predictor.bundle, watchers
         self.key = self.bundle.name, self.bundle.version
         self._shape = predictor.contract.shape
         self.batch_seconds = predictor.warm_up()
         self.batch_size = MAX_BATCH * (2 if self.batch_seconds <= DOUBLE_BATCH_SECONDS else 1)
         self.headers = f"x-model-version: {self.bundle.version}\r\n".encode()
         self._label_bytes = len("".join(predictor.labels).encode()) // len(predictor.labels)
+        metrics.note_loaded(self.bundle)
 
     def prepare(self, query: Query) -> int:
         items = query.items = query.read(self.predictor)
@@ -83,7 +85,10 @@ class BundleModel(Model):
             ends.append(len(samples))
         answers = self.predictor.run(samples)
         rankings = answers.rankings() if any(query.is_plain for query in queries) else []
-        metrics.batches.append((self.key, answers.best_labels()))
+        metrics.batches.append((self.key, answers))
+        if self.watchers and samples:
+            read, size = [query.items for query in queries], sum(query.size for query in queries)
+            self._show(Answered(self.predictor, read, requests, samples, answers, size))
         results: list[object] = []
         start = 0
         for query, items, end in zip(queries, requests, ends, strict=True):
@@ -94,6 +99,10 @@ class BundleModel(Model):
                 results.append(query.write(items, entries))
             start = end
         return results
+
+    def _show(self, batch: Answered) -> None:
+        for watcher in self.watchers:
+            watcher(batch)
 
     def _run_large(self, query: Query) -> object:
         """Memory is held a step at a time, so that a slow model never keeps it from the others for long."""
@@ -125,9 +134,13 @@ class BundleModel(Model):
         for start in range(0, len(good), ROWS_AT_ONCE):
             if query.is_abandoned():
                 raise UnavailableError(GONE)
-            answers = self.predictor.run([item.value for item in good[start : start + ROWS_AT_ONCE]])
+            part = good[start : start + ROWS_AT_ONCE]
+            samples = [item.value for item in part]
+            answers = self.predictor.run(samples)
             entries += query.entries(answers)
-            metrics.batches.append((self.key, answers.best_labels()))
+            metrics.batches.append((self.key, answers))
+            if self.watchers:
+                self._show(Answered(self.predictor, [chunk], [part], samples, answers, query.size))
         for item in good:
             item.value = None
         return items
@@ -142,7 +155,7 @@ class BundleModel(Model):
         if query.only_sample is not None:
             prepared = [one_of(prepared, query.only_sample)]
         entries = self.predictor.explain_items(prepared)
-        metrics.batches.append((self.key, [entry["label"] for entry in entries]))
+        metrics.batches.append((self.key, self.predictor.run([item.value for item in prepared if not item.error])))
         return query.write(prepared, entries)
 
 

@@ -3,6 +3,7 @@
 import re
 import socket
 import ssl
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +16,7 @@ from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, StoreFlag
 from convserve.limits import Limits
 
 POSITIVE = validators.Number(gt=0)
+SIZE, PROBABILITY = validators.Number(gt=0, lt=1e9), validators.Number(gte=0, lte=1)
 ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[a-z\d_.:\[\]-]+")
 
 
@@ -92,3 +94,18 @@ class Settings(CommonSettings):
     """Log every request. Otherwise only failures are logged."""
     cors: Annotated[tuple[str, ...], Parameter(env_var="CONVSERVE_CORS", validator=_check_origins)] = ()
     """An origin whose pages may call the inference port, such as https://app.example, or * for any. May be repeated."""
+    keep_unsure: Annotated[Path | None, Parameter(env_var="CONVSERVE_KEEP_UNSURE")] = None
+    """Save unsure and unfamiliar inputs in this folder, to be labelled and trained on."""
+    keep_megabytes: Annotated[float, Parameter(env_var="CONVSERVE_KEEP_MEGABYTES", validator=SIZE)] = 500
+    """No more is kept while the unreviewed files take this much."""
+    unsure_below: Annotated[float, Parameter(env_var="CONVSERVE_UNSURE_BELOW", validator=PROBABILITY)] = 0.8
+    """An answer is unsure if its highest probability is below this."""
+
+    def check(self) -> None:
+        super().check()
+        if self.keep_unsure:
+            try:
+                self.keep_unsure.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self.keep_unsure).close()
+            except OSError as error:
+                raise ConvserveError(f"--keep-unsure cannot write to {self.keep_unsure}: {error.strerror}.") from None

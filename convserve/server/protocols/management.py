@@ -61,7 +61,7 @@ class Manager:
         try:
             self._access_to_labels.check(request.headers, needs_key=True)
         except UnauthorizedError:
-            families.discard(prometheus.PREDICTIONS)
+            families -= prometheus.WITH_LABELS
         text = prometheus.render(self._pool.counts, statuses, families)
         return Reply(200, text, b"", b"text/plain; version=0.0.4; charset=utf-8")
 

@@ -32,7 +32,7 @@ class Prediction(Query):
 
     @classmethod
     def submit(cls, service: Service, request: Request) -> Coroutine[Any, Any, None] | None:
-        model = service.catalog.loaded.get((request.call.name, request.call.version))
+        model = service.catalog.choose(request.call.name, request.call.version)
         if not model:
             if request.call.name in service.catalog.registry.archives:
                 archives.submit(service, request, cls.explains)

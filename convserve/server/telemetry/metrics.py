@@ -2,14 +2,19 @@
 
 import asyncio
 from bisect import bisect_left
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from functools import partial
-from itertools import chain, groupby
+from itertools import groupby
 from operator import itemgetter, sub
 from typing import Any
 
+import numpy as np
+
+from convserve.answers import Answers
+from convserve.drift import Tally, training_mix, validation_confidence
 from convserve.limits import MAX_BATCH
 from convserve.server.telemetry import logs
+from convserve.store.manifest import Bundle
 
 LATENCY_BUCKETS = (0.0002, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _bucket_of = partial(bisect_left, LATENCY_BUCKETS)
@@ -21,8 +26,25 @@ Counts = defaultdict[tuple[Any, ...], float]
 
 requests: list[tuple[tuple[Any, int, str | None, ModelKey | None], bytes, float, float, float]] = []
 """Each has its kind (call, status, type of error and model), its id, and when it arrived, started and ended."""
-batches: deque[tuple[ModelKey, list[str]]] = deque()
-"""Each has its model, and the best label of each sample."""
+batches: deque[tuple[ModelKey, Answers]] = deque()
+events: deque[tuple[tuple[Any, ...], float]] = deque()
+"""Any thread may leave a key of the counts here, with what to add to it."""
+
+
+def note_loaded(bundle: Bundle) -> None:
+    """Record what training expects of a version. Every worker adds it, so the reader divides by the loads.
+
+    Its counters start at zero, since Prometheus cannot see the rise that brings a series into being.
+    """
+    key, manifest = (bundle.name, bundle.version), bundle.manifest
+    noted: dict[tuple[str, Any], float] = {("loads", None): 1, ("confident", 0): 0, ("confidence", None): 0}
+    if manifest.tells_unfamiliar:
+        noted["unfamiliar", None] = 0
+    if (confidence := validation_confidence(manifest)) is not None:
+        noted["validation confidence", None] = confidence
+    for label, share in training_mix(manifest).items():
+        noted |= {("training share", label): share, ("label", label): 0}
+    events.extend([((kind, key, None, detail), value) for (kind, detail), value in noted.items()])
 
 
 class Observer:
@@ -52,13 +74,32 @@ class Observer:
             if error or (self._access_log and not call.route.is_open):
                 logs.log_requests(request_ids, starts, ends, seconds, call.method, call.path, model, status, error)
         requests.clear()
-        for key, alike in groupby([batches.popleft() for _ in range(len(batches))], itemgetter(0)):
-            labels = [each for _, each in alike]
-            for label, count in Counter(chain.from_iterable(labels)).items():
-                counts["label", key, None, label] += count
-            for samples in map(len, labels):
-                for start in range(0, samples, MAX_BATCH):
-                    counts["batches", key, None, min(MAX_BATCH, samples - start)] += 1
+        for _ in range(len(events)):
+            key, value = events.popleft()
+            counts[key] += value
+        by_model: defaultdict[ModelKey, list[Answers]] = defaultdict(list)
+        for _ in range(len(batches)):
+            model, answers = batches.popleft()
+            by_model[model].append(answers)
+        for model, parts in by_model.items():
+            self._count_answers(model, parts)
+
+    def _count_answers(self, model: ModelKey, parts: list[Answers]) -> None:
+        """All of a model's batches since the last digest are tallied as one."""
+        counts, labels = self._counts, parts[0].labels
+        marks = [part.unfamiliar for part in parts if part.unfamiliar is not None]
+        probabilities = np.concatenate([part.probabilities for part in parts])
+        tally = Tally.of(Answers(labels, probabilities, np.concatenate(marks) if marks else None))
+        for index in np.flatnonzero(tally.by_label).tolist():
+            counts["label", model, None, labels[index]] += tally.by_label[index]
+        for bucket, count in enumerate(tally.by_confidence):
+            counts["confident", model, None, bucket] += count
+        counts["confidence", model, None, None] += tally.confidence
+        if marks:
+            counts["unfamiliar", model, None, None] += tally.unfamiliar
+        for samples in map(len, parts):
+            for start in range(0, samples, MAX_BATCH):
+                counts["batches", model, None, min(MAX_BATCH, samples - start)] += 1
 
     def _tick(self) -> None:
         """Under load it comes often, so that no digest holds up the event loop for long."""

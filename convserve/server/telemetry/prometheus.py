@@ -9,12 +9,17 @@ from typing import Any, cast
 from prometheus_client import Metric
 from prometheus_client.openmetrics.exposition import generate_latest
 
+from convserve.drift import CONFIDENCE_BUCKETS
 from convserve.server.telemetry.metrics import LATENCY_BUCKETS
 from convserve.server.workers.orders import Status
 
 BATCH_BUCKETS = (1, 2, 4, 8, 16, 32)
 LATENCY, BATCH_SIZE = "convserve_request_duration_seconds", "convserve_batch_size"
-PREDICTIONS = "convserve_predictions_total"
+PREDICTIONS, TRAINING_SHARE = "convserve_predictions_total", "convserve_training_label_share"
+CONFIDENCE, VALIDATION_CONFIDENCE = "convserve_confidence", "convserve_validation_confidence"
+UNFAMILIAR, UNSURE = "convserve_unfamiliar_total", "convserve_unsure_inputs_total"
+COMPARISONS, TRIAL_SHARE = "convserve_comparisons_total", "convserve_trial_share"
+WITH_LABELS = {PREDICTIONS, TRAINING_SHARE}  # These name a model's labels, which are private.
 FAMILIES = {
     "Requests2XX": ("counter", "Replies with a 2xx status."),
     "Requests4XX": ("counter", "Replies with a 4xx status."),
@@ -25,6 +30,13 @@ FAMILIES = {
     LATENCY: ("histogram", "Time from a whole request to its reply."),
     BATCH_SIZE: ("histogram", "Samples in a forward pass."),
     PREDICTIONS: ("counter", "Samples by predicted label."),
+    TRAINING_SHARE: ("gauge", "Each label's share of the training data."),
+    CONFIDENCE: ("histogram", "Each sample's highest probability."),
+    VALIDATION_CONFIDENCE: ("gauge", "The mean of the highest probability on held-out data."),
+    UNFAMILIAR: ("counter", "Samples that are unlike the training data."),
+    UNSURE: ("counter", "Samples for --keep-unsure, by what became of them."),
+    COMPARISONS: ("counter", "Samples on which a version on trial was compared with the default, by outcome."),
+    TRIAL_SHARE: ("gauge", "The share of requests that a version on trial answers. A shadow has 0."),
     "convserve_queue_depth": ("gauge", "Requests that are waiting or running."),
     "convserve_workers": ("gauge", "Worker processes that are serving."),
     "convserve_model_ready": ("gauge", "1 if the store's default version is the one being served."),
@@ -51,6 +63,8 @@ def _gauges(statuses: list[Status]) -> Iterator[Point]:
     yield "convserve_workers", "", {}, len(statuses)
     for name in {name for status in statuses for name in [*status.served, *status.problems] if name}:
         yield "convserve_model_ready", "", {"model_name": name}, all(name not in status.problems for status in statuses)
+    for (name, version), share in {key: share for status in statuses for key, share in status.trials.items()}.items():
+        yield TRIAL_SHARE, "", {"model_name": name, "model_version": version}, share
 
 
 def _points(counts: Mapping[Any, float]) -> Iterator[Point]:
@@ -76,7 +90,27 @@ def _points(counts: Mapping[Any, float]) -> Iterator[Point]:
             yield from _buckets(BATCH_SIZE, ours, BATCH_BUCKETS, detail, value)
             yield BATCH_SIZE, "_sum", ours, detail * value
         else:
-            yield PREDICTIONS, "", ours | {"label": detail}, value
+            yield from _about_answers(kind, ours, detail, value, counts.get(("loads", (name, version), None, None), 1))
+
+
+def _about_answers(kind: str, model: dict[str, str], detail: Any, value: float, loads: float) -> Iterator[Point]:
+    match kind:
+        case "label":
+            yield PREDICTIONS, "", model | {"label": detail}, value
+        case "training share":
+            yield TRAINING_SHARE, "", model | {"label": detail}, value / loads
+        case "confident":
+            yield from _buckets(CONFIDENCE, model, CONFIDENCE_BUCKETS, (*CONFIDENCE_BUCKETS, 1)[detail], value)
+        case "confidence":
+            yield CONFIDENCE, "_sum", model, value
+        case "validation confidence":
+            yield VALIDATION_CONFIDENCE, "", model, value / loads
+        case "unfamiliar":
+            yield UNFAMILIAR, "", model, value
+        case "unsure":
+            yield UNSURE, "", model | {"outcome": detail}, value
+        case "compared":
+            yield COMPARISONS, "", model | {"outcome": detail}, value
 
 
 def _buckets(family: str, labels: dict[str, str], bounds: tuple[float, ...], seen: float, times: float) -> list[Point]:

@@ -4,7 +4,7 @@ import asyncio
 from typing import NamedTuple
 
 from convserve.server.registry import Registry
-from convserve.server.telemetry.metrics import Counts
+from convserve.server.telemetry.metrics import Counts, ModelKey
 
 
 class Order(NamedTuple):
@@ -23,6 +23,7 @@ class Status(NamedTuple):
     failure: str | None  # of the order
     counts: Counts  # since the last status
     queued: int
+    trials: dict[ModelKey, float]  # each version on trial -> its share
 
 
 async def readable(descriptor: int) -> None:

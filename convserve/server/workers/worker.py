@@ -80,6 +80,7 @@ async def _obey(pipe: Pipe, service: Service, observer: Observer, started: async
                 failure=failure,
                 counts=observer.take_counts(),
                 queued=service.batcher.queued,
+                trials={trial.model.key: trial.share for trial in catalog.trials.copy().values()},
             )
             pipe.send(status)
 
