@@ -16,7 +16,9 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+import requests
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 from convserve import samples
 from convserve.answers import nested
@@ -114,6 +116,13 @@ def free_ports(count=3):
         except OSError:
             continue
     raise RuntimeError("no free ports")
+
+
+def metrics_of(server, metric, by, model, **labels):
+    """A model's values of one metric, by one of its labels."""
+    text, wanted = requests.get(f"http://127.0.0.1:{server.port + 2}/metrics").text, labels | {"model_name": model}
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    return {s.labels[by]: s.value for s in samples if s.name == metric and wanted.items() <= s.labels.items()}
 
 
 def eventually(condition, seconds=60):

@@ -38,7 +38,8 @@ def test_commands_use_the_bucket(cli, uri, bucket, publish, motion, monkeypatch)
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{bucket.port}")
     monkeypatch.setenv("CONVSERVE_STORE", str(Store(uri)))
     listed = [line.split()[:2] for line in cli("models")[1].splitlines()[1:]]
-    assert listed == [["motion:1", "pinned"], ["motion:2", "signal"], ["signal:1", "yes"]]
+    assert listed == [["motion:1", "pinned"], ["motion:2", "signal"], ["signal:1", "signal"]]
+    assert cli("promote", "motion:2", "--share", "5%")[0] == 0 and Store(uri).default("motion").trial.share == 0.05
     assert_same(json.loads(cli("predict", "motion", WALKING)[1])["probabilities"], motion.predict(WALKING))
     assert cli("score", "motion", WALKING, "--output", "scores.csv")[0] == cli("archive", "motion")[0] == 0
     assert {path.name for path in Path().iterdir()} == {"cache", "scores.csv", "motion.mar"}

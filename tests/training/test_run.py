@@ -78,7 +78,7 @@ def test_smooth_spectra_are_proved_on_samples_like_them(trained, tmp_path):
     assert np.abs(result.publication.bundle.manifest.probe.logits).max() > 200  # which is what noise gives
     export(result.checkpoint, "again", tmp_path / "store")
     for format in ("onnx", "torchscript"):
-        assert convserve.load("again", tmp_path / "store", format=format).labels == ("0", "1", "2")
+        assert convserve.load("again:1", tmp_path / "store", format=format).labels == ("0", "1", "2")
 
 
 def test_a_store_that_cannot_be_written_is_found_before_training(trained, tmp_path):
@@ -142,7 +142,7 @@ def test_the_report_and_the_logs(trained, tmp_path, cli):
     hostile = "<script>alert(1)</script>"
     np.savez(tmp_path / "d.npz", x=np.random.default_rng(0).normal(size=(200, 30)), y=[hostile, "b"] * 100)
     result = trained(tmp_path / "d.npz", epochs=3)
-    cli("evaluate", "m", "d.npz", "--store", "store", "--report", "again.html")
+    cli("evaluate", "m:1", "d.npz", "--store", "store", "--report", "again.html")
     for page in (result.checkpoint / "report.html", tmp_path / "again.html"):
         html = page.read_text()
         assert "<script" not in html and "&lt;script&gt;" in html and not re.search(r'src="(?!data:)', html)
