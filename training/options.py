@@ -61,7 +61,7 @@ class Options(BaseModel):
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The same seed gives the same weights on the same CPU."""
     group: str | None = None
-    """Keep related samples on one side of the validation split: a column, or a pattern in file paths."""
+    """What validation holds out whole: a column, a pattern in file paths, or none. Default: what the data shows."""
     size: str | None = None
     """HEIGHTxWIDTH that images are fitted to. Default: the backbone's, or else their own up to 64 pixels a side."""
     fit: Literal[ImageFit, LengthFit] | None = None

@@ -11,6 +11,7 @@ from convserve.reading.datasets.name_fields import fields_that_group
 from convserve.reading.tables.layout import column_and_cell
 from convserve.reading.tables.names import SUBJECT
 
+NO_SOURCES = "none"  # As --group, it passes over subject columns and file names.
 WINDOWS_PER_BLOCK = 4
 FILE = re.compile(r".*\.[a-z]\w{0,7}(?=:|$)", re.I)  # A row's or a recording's own name follows its file's.
 
@@ -57,10 +58,10 @@ def find_groups(samples: Mapping[Origin, int], flag: str | None = None, root: st
 
     `samples` counts those of each origin, `flag` is --group, and `root` the folder that its pattern does not see.
     """
-    if flag:
+    if flag and flag != NO_SOURCES:
         return _as_flagged(samples, flag, root)
     classes = len({origin.label for origin in samples})
-    for grouping in _by_source(samples):
+    for grouping in () if flag else _by_source(samples):
         if 2 * _classes_in_several_groups(grouping) > classes:
             return grouping
     recordings = Grouping("recording", {origin: _recording(origin) for origin in samples})

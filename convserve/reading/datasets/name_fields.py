@@ -97,7 +97,11 @@ def _covers_most(field: Field, files: Files) -> bool:
 
 
 def _varies_within_classes(field: Field, files: Files) -> bool:
-    values = Counter(label for _, label in _cells(field, files))
+    """It must do so in most, and in none may it be just a word of the class's name, as race is of inner_race."""
+    cells = _cells(field, files)
+    values = Counter(label for _, label in cells)
+    if any(values[label] == 1 and value in FIELD.findall(label.casefold()) for value, label in cells):
+        return False
     return 2 * sum(count > 1 for count in values.values()) > len({label for _, label in files})
 
 

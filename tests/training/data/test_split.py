@@ -1,7 +1,11 @@
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import pytest
+import soundfile
 from convserve.training.data.dataset import gather
-from convserve.training.data.split import split
+from convserve.training.data.split import ALWAYS_TRAINED, split
 from convserve.training.options import Options
 from rich.console import Console
 from support import encoded
@@ -10,7 +14,7 @@ from convserve.errors import InputError
 
 
 def divided(path, **options):
-    data = gather(path, Options(**options), Console(quiet=True))
+    data = gather(path, Options.checked(options), Console(quiet=True))
     return data, split(data, options.get("group"))
 
 
@@ -72,3 +76,56 @@ def test_photos_group_by_a_pattern_in_their_paths(tmp_path):
     assert len(parts.validation) == 10 and len({data.items[i].id.split("/")[-1][:2] for i in parts.validation}) == 1
     with pytest.raises(InputError, match="neither a column"):
         divided(tmp_path, group="writer")
+
+
+def assert_whole(parts, names):
+    assert len(set(zip(names, parts.folds, strict=True))) == len(set(names)) and len(parts.validation)
+
+
+def test_a_subject_column_makes_the_groups(tmp_path):
+    random = np.random.default_rng(0)
+    rows = [f"d{at % 2},p{at // 20},{random.normal()},{random.normal()},{'ab'[at % 4 // 2]}" for at in range(800)]
+    (tmp_path / "d.csv").write_text("\n".join(["device,Speaker ID,v0,v1,label", *rows]))
+    parts = divided(tmp_path / "d.csv", rows="samples")[1]
+    assert_whole(parts, np.arange(800) // 20)
+    assert parts.grouping.describe().startswith("40 speakers by the column 'speaker_id'") and parts.holds_out_enough
+
+
+def test_a_list_of_photos_groups_them_by_its_patient_column(tmp_path):
+    random = np.random.default_rng(0)
+    for at in range(40):
+        (tmp_path / f"{at}.png").write_bytes(encoded(random.integers(0, 255, (9, 9), np.uint8)))
+    rows = [f"{at}.png,{at // 4},{'ab'[at // 20]}" for at in range(40)]
+    (tmp_path / "labels.csv").write_text("\n".join(["filename,patient_id,label", *rows]))
+    data, parts = divided(tmp_path)
+    assert_whole(parts, [int(Path(item.id).stem) // 4 for item in data.items])
+    assert parts.grouping.noun == "patient"
+
+
+def test_repeated_measurements_of_one_id_stay_together(tmp_path):
+    random = np.random.default_rng(0)
+    rows = [f"leaf{at // 3},{random.normal()},{random.normal()},{'ab'[at // 30]}" for at in range(60)]
+    (tmp_path / "d.csv").write_text("\n".join(["sample_id,v0,v1,label", *rows]))
+    assert_whole(divided(tmp_path / "d.csv", rows="samples")[1], np.arange(60) // 3)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "csv", "wav"])
+def test_recordings_stay_whole_in_any_format(tmp_path, suffix):
+    random = np.random.default_rng(0)
+    for label, name in ("ap", "aq", "br", "bs"):
+        (tmp_path / label).mkdir(exist_ok=True)
+        path, values = tmp_path / label / f"{name}.{suffix}", random.normal(0, 0.1, 400)
+        {"npy": np.save, "csv": np.savetxt, "wav": partial(soundfile.write, samplerate=8000)}[suffix](path, values)
+    data, parts = divided(tmp_path, window=20, stride=10)
+    assert_whole(parts, [item.id for item in data.items])
+    assert parts.grouping.kind == "recording" and parts.is_judged.all()
+
+
+def test_a_class_of_one_subject_is_learned_and_not_judged(tmp_path):
+    random = np.random.default_rng(0)
+    labels = ["rare" if at < 5 else "ab"[at % 2] for at in range(90)]
+    rows = [f"p{at // 30},{random.normal()},{random.normal()},{label}" for at, label in enumerate(labels)]
+    (tmp_path / "d.csv").write_text("\n".join(["subject,v0,v1,label", *rows]))
+    parts = divided(tmp_path / "d.csv", rows="samples")[1]
+    assert (parts.folds[:5] == ALWAYS_TRAINED).all() and parts.is_judged.tolist() == [False] * 5 + [True] * 85
+    assert len(parts.judged_folds) == 3

@@ -198,6 +198,8 @@ def test_the_held_out_loss_decides_on_fine_tuning(trained, many_photos, backbone
     changed = [name for name in saved if not torch.equal(saved[name], original[name])]
     assert manifest(result).training["fine_tuned"] == bool(changed) == is_kept and result.validation.accuracy == 1
     assert ("Training curves" in (result.checkpoint / "report.html").read_text()) == is_kept
+    pictures = len(list(many_photos.glob("*/*")))
+    assert manifest(result).training["samples"] == pictures and (result.validation.samples < pictures) == is_kept
     assert best(convserve.load("m", tmp_path / "model_store").predict(many_photos / "down/0.jpg")) == "down"
 
 
