@@ -9,17 +9,20 @@ get a simple baseline.
 
 import argparse
 import json
+import math
 import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import convserve
 from convserve.predictor import Predictor
+from convserve.store.versions import Store
 
 from . import frozen_features
 
@@ -38,8 +41,9 @@ def measure(data: Path, seed: int, flags: list[str], label: list[str]) -> tuple[
         train = [*CONVSERVE, "train", data, "--name", "m", "--seed", str(seed), *flags]
         subprocess.run(train, cwd=home, check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - start
-        evaluate = [*CONVSERVE, "evaluate", "m", data, "--json", *label]
+        evaluate = [*CONVSERVE, "evaluate", "m:1", data, "--json", *label]
         result = json.loads(subprocess.check_output(evaluate, cwd=home))
+        result |= Store(Path(home, "model_store")).open("m", "1").manifest.metrics
         if data.parent.name == "photos":
             result |= milliseconds(Path(home, "model_store"), sorted(data.glob("test/*/*"))[::4])
         return result, seconds
@@ -66,15 +70,25 @@ def milliseconds(store: Path, files: list[Path]) -> dict[str, float]:
 
 
 def photo_table(sets: list[Path], seeds: list[int], flags: list[str]) -> None:
-    print("| Photos | Accuracy, % | By seed | Frozen features, % | Seconds by seed | ms an image | With decoding |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "| Photos | Accuracy, % | By seed | Frozen features, % | Seconds by seed | ms an image | With decoding | Foretold |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
     for data in sets:
         results, seconds = zip(*(measure(data, seed, flags, []) for seed in seeds), strict=True)
         scores = [100 * result["accuracy"] for result in results]
         cells = [data.name, spread(scores), " ".join(f"{score:.2f}" for score in scores)]
         cells += [f"{100 * frozen_features.accuracy(data):.2f}", " ".join(f"{each:.0f}" for each in seconds)]
         cells += [f"{statistics.median(result[key] for result in results):.1f}" for key in ("model_ms", "whole_ms")]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print(f"| {' | '.join(cells)} | {foretold(results)} |", flush=True)
+
+
+def foretold(results: Sequence[dict[str, float]]) -> str:
+    """Give each run's validation accuracy and interval, which it printed without a look at the test part."""
+    names = ("validation_accuracy", "validation_accuracy_low", "validation_accuracy_high")
+    return ", ".join(
+        "{:.1f} ({:.1f} to {:.1f})".format(*(100 * result.get(name, math.nan) for name in names)) for result in results
+    )
 
 
 def spread(values: list[float]) -> str:
@@ -98,8 +112,8 @@ def main() -> None:
         if all(prefix.startswith("photos") for prefix in arguments.only):
             return
     archives: dict[str, list[list[float]]] = {}
-    print("| Set | Accuracy, % | By seed | Calibration error, % | Longest run, s | Baseline, % |")
-    print("|---|---|---|---|---|---|")
+    print("| Set | Accuracy, % | By seed | Calibration error, % | Longest run, s | Baseline, % | Foretold |")
+    print("|---|---|---|---|---|---|---|")
     for data in sets:
         name = data.relative_to(root).as_posix()
         if data.is_dir() and name.startswith(tuple(arguments.only)):
@@ -111,12 +125,15 @@ def main() -> None:
             error = 100 * statistics.mean(result["calibration_error"] for result, _ in runs)
             each = " ".join(f"{score:.2f}" for score in scores)
             longest, simple = max(seconds for _, seconds in runs), baseline(data, options) if options else ""
-            print(f"| {name} | {spread(scores)} | {each} | {error:.1f} | {longest:.0f} | {simple} |", flush=True)
+            cells = [name, spread(scores), each, f"{error:.1f}", f"{longest:.0f}", simple]
+            print(f"| {' | '.join(cells)} | {foretold([result for result, _ in runs])} |", flush=True)
             if name.startswith(("ucr/", "uea/")):
                 archives.setdefault(data.parent.name, []).append(scores)
     for archive, table in archives.items():
         means = [statistics.mean(seed) for seed in zip(*table, strict=True)]
-        print(f"| mean of {len(table)} in {archive} | {spread(means)} | {' '.join(f'{m:.2f}' for m in means)} | | | |")
+        print(
+            f"| mean of {len(table)} in {archive} | {spread(means)} | {' '.join(f'{m:.2f}' for m in means)} | | | | |"
+        )
 
 
 if __name__ == "__main__":

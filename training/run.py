@@ -219,7 +219,7 @@ class Run:
         if not self._transfer:
             return []
         confidences, predicted = self._transfer.out_of_fold.max(axis=1), self._transfer.out_of_fold.argmax(axis=1)
-        doubted = np.flatnonzero((predicted != self._data.targets) & (confidences > 0.5))
+        doubted = np.flatnonzero((predicted != self._data.targets) & (confidences > 0.5) & self._split.is_judged)
         surest = doubted[np.argsort(-confidences[doubted])[:KEPT_MISTAKES]].tolist()
         return [Mistake(confidences[at], at, self._data.labels[predicted[at]], self._data.item(at)) for at in surest]
 
