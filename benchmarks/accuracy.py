@@ -71,7 +71,7 @@ def milliseconds(store: Path, files: list[Path]) -> dict[str, float]:
 
 def photo_table(sets: list[Path], seeds: list[int], flags: list[str]) -> None:
     print(
-        "| Photos | Accuracy, % | By seed | Frozen features, % | Seconds by seed | ms an image | With decoding | Foretold |"
+    print("| Photos | Accuracy, % | By seed | Baseline, % | Seconds | ms an image | With decoding | Foretold |")
     )
     print("|---|---|---|---|---|---|---|---|")
     for data in sets:
