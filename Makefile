@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/.train
 	$(BIN)/convserve demo $(ARGS)
 
-test: .venv/.dev
+test: .venv/.dev .tools/kserve/.installed
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.dev
@@ -26,6 +26,12 @@ gpu: .venv/.dev
 
 soak: .venv/.bench
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# KServe's client pins older releases of protobuf and others, so the tests run it from an environment of its own.
+.tools/kserve/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet kserve
+	touch $@
 
 # One stamp per extra, so that each target installs only what it needs, and only once.
 .venv/.%: pyproject.toml

@@ -5,18 +5,22 @@ import socket
 import ssl
 import tempfile
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter, validators
 
 from convserve.auth import check_exposure
-from convserve.errors import ConvserveError
+from convserve.errors import ConvserveError, missing_extra
 from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, StoreFlag
 from convserve.limits import Limits
+from convserve.server.platforms import SAGEMAKER_PORT, VERTEX_PORT, vertex_routes
 
 POSITIVE = validators.Number(gt=0)
 SIZE, PROBABILITY = validators.Number(gt=0, lt=1e9), validators.Number(gte=0, lte=1)
+PORT_VARIABLES = ["CONVSERVE_PORT", VERTEX_PORT, SAGEMAKER_PORT]
+PORT = validators.Number(gte=1, lte=65535)
 ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[a-z\d_.:\[\]-]+")
 
 
@@ -31,7 +35,7 @@ class CommonSettings:
 
     host: Annotated[str, Parameter(env_var="CONVSERVE_HOST")] = "127.0.0.1"
     """Any address but loopback needs CONVSERVE_API_KEY or --no-auth."""
-    port: Annotated[int, Parameter(env_var="CONVSERVE_PORT", validator=validators.Number(gte=1, lte=65533))] = 8080
+    port: Annotated[int, Parameter(env_var=PORT_VARIABLES, validator=validators.Number(gte=1, lte=65533))] = 8080
     """Predictions listen here, management on the next port and metrics on the one after."""
     workers: Annotated[int | None, Parameter(env_var="CONVSERVE_WORKERS", validator=POSITIVE)] = None
     """Processes. Default: follows the CPU quota."""
@@ -71,17 +75,19 @@ class CommonSettings:
         return context
 
     def listen(self, offset: int = 0, *, shared: bool = False) -> socket.socket:
-        family, _, _, _, address = socket.getaddrinfo(self.host, self.port + offset, type=socket.SOCK_STREAM)[0]
+        advice = f"The server needs ports {self.port} to {self.port + 2}. Choose another --port."
+        return self._bind(self.port + offset, advice, shared)
+
+    def _bind(self, port: int, advice: str, shared: bool = False) -> socket.socket:
+        family, _, _, _, address = socket.getaddrinfo(self.host, port, type=socket.SOCK_STREAM)[0]
         try:
             is_every_address = address[0] == "::"  # IPv4's too
             return socket.create_server(
                 address[:2], family=family, backlog=2048, reuse_port=shared, dualstack_ipv6=is_every_address
             )
         except (OSError, ValueError) as error:
-            raise ConvserveError(
-                f"Cannot listen on {self.host}:{self.port + offset} ({str(error.args[-1]).partition(' (')[0]}). "
-                f"The server needs ports {self.port} to {self.port + 2}. Choose another --port."
-            ) from None
+            reason = str(error.args[-1]).partition(" (")[0]
+            raise ConvserveError(f"Cannot listen on {self.host}:{port} ({reason}). {advice}") from None
 
 
 @dataclass(frozen=True)
@@ -100,9 +106,20 @@ class Settings(CommonSettings):
     """No more is kept while the unreviewed files take this much."""
     unsure_below: Annotated[float, Parameter(env_var="CONVSERVE_UNSURE_BELOW", validator=PROBABILITY)] = 0.8
     """An answer is unsure if its highest probability is below this."""
+    grpc_port: Annotated[int | None, Parameter(env_var="CONVSERVE_GRPC_PORT", validator=PORT)] = None
+    """Also serve gRPC on this port: the Open Inference Protocol, and TorchServe's Predictions."""
+    model: Annotated[str | None, Parameter(env_var="CONVSERVE_MODEL")] = None
+    """NAME or NAME:VERSION that answers /invocations and Vertex AI's route. Default: the only model."""
 
     def check(self) -> None:
         super().check()
+        vertex_routes()
+        if self.grpc_port:
+            if not find_spec("grpc"):
+                raise missing_extra("--grpc-port", "grpc")
+            if self.port <= self.grpc_port <= self.port + 2:
+                raise ConvserveError(f"HTTP takes ports {self.port} to {self.port + 2}. Choose another --grpc-port.")
+            self._bind(self.grpc_port, "Choose another --grpc-port.").close()
         if self.keep_unsure:
             try:
                 self.keep_unsure.mkdir(parents=True, exist_ok=True)

@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import time
+import zlib
 from contextlib import ExitStack
 
 import numpy as np
@@ -14,7 +15,7 @@ import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import SEVEN, WALKING, best, encoded, running
+from support import SEVEN, WALKING, best, encoded, eventually, running
 
 from benchmarks import synthetic
 from convserve.server.http.access import Access
@@ -206,9 +207,24 @@ def test_gzip_bodies(server, guarded):
     assert [status for status, _ in in_turn(server, repeated, repeated, chunked(packed, "gzip, chunked"))] == [200] * 3
     assert [post(body).status_code for body in (PNG, packed[:-5], b"")] == [400] * 3
     assert [post(packed, coding).status_code for coding in ("br", "gzip, gzip")] == [415] * 2
+    deflated = zlib.compress(PNG)
+    assert post(deflated, "deflate").json() == post(packed).json()
+    assert [post(body, "deflate").status_code for body in (packed, deflated[:-5], deflated * 2, b"")] == [400] * 4
+    assert post(zlib.compress(bytes(500_000)), "deflate", guarded).status_code == 413
     assert statuses(exchange(server, chunked(PNG, "compress, chunked"))) == [501]
     bomb = post(gzip.compress(bytes(500_000)), to=guarded)
     assert bomb.status_code == 413 and "CONVSERVE_MAX_BODY_BYTES" in bomb.text
+
+
+@pytest.mark.parametrize("path", ["/predictions/digits", "/nowhere"])
+def test_a_callers_request_id_is_kept_if_it_is_plain(server, keyed_server, path):
+    def id_for(given, to=server):
+        return requests.post(to.url + path, PNG, headers={"X-Request-ID": given}).headers["x-request-id"]
+
+    assert id_for("order 17/a") == id_for("order 17/a", keyed_server) == "order 17/a"
+    eventually(lambda: '"request_id": "order 17/a"' in server.output())
+    for unfit in ('a", "level": "b', "a\\", "é", "a" * 201, ""):
+        assert re.fullmatch(r"[0-9a-f-]{36}", id_for(unfit))
 
 
 def test_top_k_and_unknown_options(server, digits):

@@ -65,6 +65,48 @@ def test_requested_outputs_and_errors(client):
         client.infer("nope", inputs(SIGNAL[None]))
 
 
+@pytest.mark.parametrize("coding", ["gzip", "deflate"])
+def test_compression_both_ways(client, server, coding):
+    many = inputs(np.concatenate([PIXELS] * 50))
+    result = client.infer("digits", many, request_compression_algorithm=coding, response_compression_algorithm=coding)
+    assert result.as_numpy("label").tolist() == [b"7"] * 50
+    body = {"inputs": [{"datatype": "FP32", "shape": [50, 6, 100], "data": [SIGNAL.tolist()] * 50}]}
+    url = f"{server.url}/v2/models/motion/infer"
+    asked, usual = requests.post(url, json=body, headers={"Accept-Encoding": coding}), requests.post(url, json=body)
+    assert asked.headers["content-encoding"] == coding and "content-encoding" not in usual.headers
+    assert asked.json() == usual.json()
+
+
+def test_explain_gives_the_same_importance_as_a_tensor(server):
+    body = {"inputs": [{"datatype": "FP32", "shape": [2, 6, 100], "data": [SIGNAL.tolist()] * 2}]}
+    reply = requests.post(f"{server.url}/v2/models/motion/explain", json=body).json()
+    outputs = {output["name"]: np.reshape(output["data"], output["shape"]) for output in reply["outputs"]}
+    expected = requests.post(f"{server.url}/explanations/motion", WALKING.read_bytes()).json()
+    assert outputs["label"].tolist() == ["Walking"] * 2 and outputs["input"].shape == (2, 6, 100)
+    assert np.allclose(outputs["importance"], [expected["importance"]] * 2, atol=1e-3)
+
+
+def test_the_index_and_statistics(client):
+    index = client.get_model_repository_index()
+    assert [(each["name"], each["version"], each["state"]) for each in index] == [
+        (name, "1", "READY") for name in ("digits", "motion", "shakes")
+    ]
+    assert len(client.get_inference_statistics()["model_stats"]) == 3
+
+    def counts():
+        [model] = client.get_inference_statistics("motion", "1")["model_stats"]
+        durations = model["inference_stats"]
+        return np.array([model["inference_count"], durations["success"]["count"], durations["fail"]["count"]])
+
+    before = counts()
+    client.infer("motion", inputs(np.stack([SIGNAL] * 3)))
+    with pytest.raises(InferenceServerException):
+        client.infer("motion", inputs(SIGNAL[None, :, :50]))
+    assert (counts() - before).tolist() == [3, 1, 1]
+    with pytest.raises(InferenceServerException, match="does not exist"):
+        client.get_inference_statistics("motion", "9")
+
+
 def test_v1(server, motion):
     url = f"{server.url}/v1/models"
     assert requests.get(url).json() == {"models": ["digits", "motion", "shakes"]}

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import uuid
 from collections.abc import Coroutine
 from dataclasses import dataclass, replace
@@ -11,8 +12,8 @@ from typing import Any, Protocol
 from urllib.parse import parse_qs, unquote
 
 from convserve.errors import ConvserveError, InputError, LimitError, MethodNotAllowedError, RouteNotFoundError, shorten
-from convserve.reading.forms import inflate
 from convserve.server.http.access import PREFLIGHT, Access
+from convserve.server.http.compression import coding_of, decompressed
 from convserve.server.http.replies import Reply, error_reply
 from convserve.server.http.routes import Route
 from convserve.server.settings import Settings
@@ -20,6 +21,7 @@ from convserve.server.telemetry import metrics
 
 SMALL_BODY = 64 * 1024
 REQUEST_ID = f"{str(uuid.uuid4())[:24]}%012x".encode()  # shaped like TorchServe's UUIDs, at the price of a counter
+CALLERS_ID = re.compile(rb'(?!.*["\\])[ -~]{1,200}')  # It needs no escape in JSON.
 NO_ROUTE = Route("", "", lambda state, request: None)
 PREFLIGHT_ROUTE = Route("OPTIONS", "", lambda state, request: Reply(200, b"", PREFLIGHT), is_open=True)
 _request_numbers = itertools.count()
@@ -52,14 +54,24 @@ class Request:
     body: bytes
     client: Client
     arrived: float
+    fields: dict[str, bytes] | None = None  # A transport that has named fields gives them here, in place of a form.
+    id: bytes = b""
+
+    def identify(self) -> bytes:
+        """Return the caller's id if it is fit for a header and a log, or else a new one."""
+        if not self.id:
+            given = self.headers.get(b"x-request-id", b"").strip()
+            self.id = given if CALLERS_ID.fullmatch(given) else REQUEST_ID % next(_request_numbers)
+        return self.id
 
     def respond(self, result: Reply | Exception, model: metrics.ModelKey | None = None, started: float = 0) -> None:
         """This is called once for each request. A callback spares predictions a task and a future."""
         reply = result if isinstance(result, Reply) else error_reply(result, self.call.path)
-        request_id = REQUEST_ID % next(_request_numbers)
+        has_no_id = not self.id and b"x-request-id" not in self.headers  # Most have none, and skip the call.
+        request_id = REQUEST_ID % next(_request_numbers) if has_no_id else self.identify()
         self.client.send(reply, request_id)
         kind = self.call, reply.status, reply.error_type, model
-        metrics.requests.append((kind, request_id, self.arrived, started or self.arrived, perf_counter()))
+        metrics.requests.append((kind, request_id, self.arrived, started or self.arrived, perf_counter(), self.headers))
 
 
 class App:
@@ -93,6 +105,9 @@ class App:
     def admit(self, call: Call, headers: dict[bytes, bytes], body_bytes: int) -> None:
         """These checks need no body, so a transport can refuse an upload before reading it."""
         self.access.check(headers, not call.route.is_open)
+        self.check_size(call, body_bytes)
+
+    def check_size(self, call: Call, body_bytes: int) -> None:
         if body_bytes > call.most_body_bytes:
             if call.route.takes:
                 self.settings.limits.check("max_body_bytes", body_bytes, "bytes")
@@ -113,8 +128,9 @@ class App:
 
     def handle_compressed(self, request: Request) -> None:
         async def inflate_and_handle() -> None:
-            request.body = await asyncio.to_thread(inflate, request.body, request.call.most_body_bytes + 1)
-            self.admit(request.call, request.headers, len(request.body))
+            coding, most_bytes = coding_of(request.headers), request.call.most_body_bytes + 1
+            request.body = await asyncio.to_thread(decompressed, request.body, coding, most_bytes)
+            self.check_size(request.call, len(request.body))
             self.handle(request)
 
         self._in_background(request, inflate_and_handle())

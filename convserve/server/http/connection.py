@@ -13,7 +13,7 @@ import httptools
 from convserve.errors import ConvserveError, InputError, LimitError, UnavailableError
 from convserve.server.http.app import SMALL_BODY, App, Call, Request
 from convserve.server.http.clients import Clients
-from convserve.server.http.compression import is_compressed
+from convserve.server.http.compression import coding_of
 from convserve.server.http.replies import Reply
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -147,7 +147,7 @@ class Connection(asyncio.Protocol):
         if parser.should_keep_alive():
             head.keep_alive = b"" if is_modern else b"connection: keep-alive\r\n"
         if b"content-encoding" in headers or b"transfer-encoding" in headers:
-            head.is_compressed = is_compressed(headers)
+            head.is_compressed = bool(coding_of(headers))
         self._incoming.head = head
         if b"expect" in headers and is_modern and not (self._answering or self._backlog):
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -298,8 +298,8 @@ class Connection(asyncio.Protocol):
     def _refuse(self, error: ConvserveError) -> None:
         target = self._incoming.target[:REMEMBERED_HEAD_BYTES] if self._incoming else b""
         call = self._app.resolve(self._parser.get_method() if target else b"", target)
-        cors_headers = self._app.access.cors_headers(self._incoming.headers if self._incoming else {})
-        self._backlog.append((Head(call, {}, cors_headers), error))
+        headers = self._incoming.headers if self._incoming else {}
+        self._backlog.append((Head(call, headers, self._app.access.cors_headers(headers)), error))
         self._input = REFUSED
         self._drop_incoming()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from convserve.server.archives import Archives
 from convserve.server.batcher import Batcher
 from convserve.server.catalog import Catalog
+from convserve.server.telemetry.metrics import Observer
 
 
 @dataclass
@@ -13,5 +14,6 @@ class Service:
 
     catalog: Catalog
     batcher: Batcher
+    observer: Observer
     is_draining: bool = False
     archives: Archives = field(default_factory=Archives)

@@ -20,7 +20,8 @@ def submit(service: Service, request: Request, explains: bool) -> None:
         else:
             request.respond(_reply(result), (name, result.version), request.arrived + result.waited)
 
-    call = ArchiveCall(name, request.call.version, request.headers, request.body, explains, b"")
+    body = request.body if request.fields is None else request.fields
+    call = ArchiveCall(name, request.call.version, request.headers, body, explains, request.identify())
     service.archives.submit(call, respond, request.client.is_gone)
 
 

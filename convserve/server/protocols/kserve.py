@@ -8,7 +8,7 @@ from convserve.server.http.replies import Reply, json_reply
 from convserve.server.http.routes import Route
 from convserve.server.models import BundleModel
 from convserve.server.protocols import Service, archives
-from convserve.server.protocols.tensors import Inference, outputs_of
+from convserve.server.protocols.tensors import Inference, TensorExplanation, outputs_of
 from convserve.server.protocols.torchserve import Explanation, Prediction
 
 
@@ -30,7 +30,7 @@ def ready(service: Service, request: Request) -> Reply:
 
 
 def server_metadata(service: Service, request: Request) -> Reply:
-    extensions = ["binary_tensor_data", "classification"]
+    extensions = ["binary_tensor_data", "classification", "statistics"]
     return json_reply({"name": "convserve", "version": metadata.version("convserve"), "extensions": extensions})
 
 
@@ -102,6 +102,7 @@ ROUTES = [
     ),
     Route("POST PUT", f"{V1}:explain", V1Explanation.submit, "Explain, as in KServe V1", "Instances", "Explanations"),
     Route("POST PUT", f"{V2}/infer", Inference.submit, "Predict, by the Open Inference Protocol", "Inputs", "Outputs"),
+    Route("POST PUT", f"{V2}/explain", TensorExplanation.submit, "Explain, in tensors", "Inputs", "Outputs"),
     Route("GET", V2, model_metadata, "Shapes, labels and versions"),
     Route("GET", f"{V2}/config", triton_config),
     Route("GET", f"{V2}/ready", model_ready),

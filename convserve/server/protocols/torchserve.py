@@ -25,10 +25,13 @@ class Prediction(Query):
         self.request, self.model = request, model
         self.size, self.arrived, self.started = len(request.body), request.arrived, request.arrived
         self.is_large = self.size > SMALL_BODY or self.explains
-        if options := request.call.options:
-            self.top_k = _whole_number("top_k", options["top_k"][-1], 1) if "top_k" in options else self.top_k
-            self.has_details = "details" in options and _is_true(options["details"][-1])
-            self.is_plain = False
+        if request.call.options:
+            self.obey(request.call.options)
+
+    def obey(self, options: dict[str, list[str]]) -> None:
+        self.top_k = _whole_number("top_k", options["top_k"][-1], 1) if "top_k" in options else self.top_k
+        self.has_details = "details" in options and _is_true(options["details"][-1])
+        self.is_plain = False
 
     @classmethod
     def submit(cls, service: Service, request: Request) -> Coroutine[Any, Any, None] | None:

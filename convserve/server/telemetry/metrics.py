@@ -2,7 +2,8 @@
 
 import asyncio
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 from operator import itemgetter, sub
@@ -14,6 +15,7 @@ from convserve.answers import Answers
 from convserve.drift import Tally, training_mix, validation_confidence
 from convserve.limits import MAX_BATCH
 from convserve.server.telemetry import logs
+from convserve.server.telemetry.statistics import Usage, usage_in
 from convserve.store.manifest import Bundle
 
 LATENCY_BUCKETS = (0.0002, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -24,8 +26,10 @@ ModelKey = tuple[str, str]
 Counts = defaultdict[tuple[Any, ...], float]
 """A key names what is counted, and then its labels. Only models that exist appear, so no client can add keys."""
 
-requests: list[tuple[tuple[Any, int, str | None, ModelKey | None], bytes, float, float, float]] = []
-"""Each has its kind (call, status, type of error and model), its id, and when it arrived, started and ended."""
+Record = tuple[tuple[Any, int, str | None, ModelKey | None], bytes, float, float, float, dict[bytes, bytes]]
+"""A request's kind (call, status, type of error, model), id, times of arrival, start and end, and headers."""
+
+requests: list[Record] = []
 batches: deque[tuple[ModelKey, Answers]] = deque()
 events: deque[tuple[tuple[Any, ...], float]] = deque()
 """Any thread may leave a key of the counts here, with what to add to it."""
@@ -48,8 +52,10 @@ def note_loaded(bundle: Bundle) -> None:
 
 
 class Observer:
-    def __init__(self, access_log: bool) -> None:
-        self._access_log = access_log
+    def __init__(self, access_log: bool, trace: Callable[[list[Record]], None] | None = None) -> None:
+        self._access_log, self._trace = access_log, trace
+        self.earlier_usage: Usage = Counter()
+        """All workers had this much, when this one last gave up its counts."""
         self._counts: Counts = defaultdict(float)
         self._tick()
 
@@ -59,11 +65,15 @@ class Observer:
         counts, self._counts = self._counts, defaultdict(float)
         return counts
 
+    def usage(self) -> Usage:
+        self.digest()
+        return self.earlier_usage + usage_in(self._counts)
+
     def digest(self) -> None:
         """Records mostly come in runs of one kind, and a run is counted at once."""
         counts = self._counts
         for (call, status, error, model), run in groupby(requests, itemgetter(0)):
-            _, request_ids, arrivals, starts, ends = zip(*run, strict=True)
+            _, request_ids, arrivals, starts, ends, _ = zip(*run, strict=True)
             seconds = list(map(sub, ends, arrivals))
             counts["replies", status] += len(seconds)
             if model:
@@ -71,8 +81,13 @@ class Observer:
                     counts["requests", model, call.version, bucket] += len(list(within))
                 counts["seconds", model, call.version, None] += sum(seconds)
                 counts["waited", model, call.version, None] += sum(map(sub, starts, arrivals))
+                if error:
+                    counts["failed", model, None, None] += len(seconds)
+                    counts["failed seconds", model, None, None] += sum(seconds)
             if error or (self._access_log and not call.route.is_open):
                 logs.log_requests(request_ids, starts, ends, seconds, call.method, call.path, model, status, error)
+        if self._trace:
+            self._trace(requests)
         requests.clear()
         for _ in range(len(events)):
             key, value = events.popleft()

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from convserve.server.registry import Registry
 from convserve.server.telemetry.metrics import Counts, ModelKey
+from convserve.server.telemetry.statistics import Usage
 
 
 class Order(NamedTuple):
     """A worker takes the registry, does what else is asked, and reports."""
 
     registry: Registry
+    usage: Usage  # of all workers, up to their last statuses
     name: str | None = None  # Follow this model's default now,
     version: str | None = None  # or else load this version of it.
 

@@ -15,6 +15,7 @@ from convserve.errors import ConvserveError
 from convserve.server.registry import Registry
 from convserve.server.settings import Settings
 from convserve.server.telemetry.logs import log
+from convserve.server.telemetry.statistics import Usage, usage_in
 from convserve.server.workers.orders import Order, Status, readable
 from convserve.server.workers.worker import Link, work
 
@@ -44,7 +45,7 @@ class Worker:
         """None if the worker has died. One that hangs is killed, and so replaced."""
         async with self.turn:
             try:
-                self._pipe.send(Order(self._pool.registry, name, version))
+                self._pipe.send(Order(self._pool.registry, self._pool.usage, name, version))
                 await asyncio.wait_for(readable(self._pipe.fileno()), HUNG_SECONDS)
                 status = cast(Status, self._pipe.recv())
             except (EOFError, OSError) as error:
@@ -52,6 +53,7 @@ class Worker:
                     self.process.kill()
                 return None
             self._pool.counts.update(status.counts)
+            self._pool.usage.update(usage_in(status.counts))
             self.status = status if status.has_started else None
             return status
 
@@ -69,6 +71,7 @@ class Pool:
         self.workers: dict[int, Worker] = {}
         self._keepers: set[asyncio.Task[None]] = set()
         self.counts: Counter[Any] = Counter()  # of every worker that there has been
+        self.usage: Usage = Counter()
         self.new_link: Callable[[], Link] = lambda: None
 
     async def resize(self, size: int) -> None:

@@ -79,7 +79,8 @@ async def _serve(settings: Settings, pool: Pool, greeting: str) -> None:
     )
     workers = f"{pool.usual_size} worker{'s' * (pool.usual_size > 1)}"
     engines = "".join(f"; {engine}" for engine in sorted(set(status.engines.values())))
-    print(f"Serving {models} with {workers}{engines}.\nThe playground is at {settings.url}. Ctrl-C stops.")
+    grpc = f" gRPC is on port {settings.grpc_port}." if settings.grpc_port else ""
+    print(f"Serving {models} with {workers}{engines}.{grpc}\nThe playground is at {settings.url}. Ctrl-C stops.")
     print(greeting, end="\n" * bool(greeting), flush=True)
     await _watch_workers(pool)
 
