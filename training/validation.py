@@ -43,7 +43,7 @@ class Validation:
                 "If the data comes from a few people, devices or objects, give --group to learn what a new one gets."
             )
         if self._judgement.method == SHORT_RUNS:
-            sentences.append("The published model trained longer and on all the data, so it tends to do better.")
+            sentences.append("The published model trained for longer, and on all the data.")
         if self._left_out:
             sentences.append(f"It leaves out the classes that have too little data to spare: {some(self._left_out)}.")
         if not self._judgement.temperature:

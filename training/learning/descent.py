@@ -28,7 +28,7 @@ from .signals import signal_trainer
 
 SAVE_EVERY_SECONDS = 2
 SHORT_RUNS_SHARE = 1 / 2  # Together they take this much of the main run's steps.
-LEAST_SHORT_STEPS = 150  # A shorter run says little about the main one.
+LEAST_SHORT_STEPS = 100  # A shorter run says little about the main one.
 QUICK_VALUES = 32 * 32  # Steps on samples of this size are so quick that the short runs may outlast the main one.
 CHECKED_SAMPLES = 512
 
