@@ -23,6 +23,7 @@ import convserve
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WALKED_ELSEWHERE = ("docs/torchserve.md", "docs/next-version.md")
 NOT_RUN_HERE = {
     r"pip |make |\.ci/run|python -m benchmarks|tensorboard ": "installs, measures or is another program",
     r"(\w+=\S+ )*(docker|kubectl) |curl .*Bearer secret": "needs containers",
@@ -80,7 +81,7 @@ def test_every_command_of_the_manual(home, cli):
     rest = [str(page.relative_to(ROOT)) for page in PAGES]
     with ExitStack() as stack:
         server = None
-        for page in order + [page for page in rest if page not in (*order, "docs/torchserve.md")]:
+        for page in order + [page for page in rest if page not in (*order, *WALKED_ELSEWHERE)]:
             if page == "docs/store.md":
                 republish(home / "model_store", "pets"), republish(home / "model_store", "pets")
             for line in commands(page):

@@ -19,7 +19,7 @@ def test_stored_bundles_and_checkpoints(release, name, sample, tmp_path):
     for format in ("onnx", "torchscript"):
         assert_same(convserve.load(name, STORED / release / "store", format=format).predict(sample), expected)
     convserve.training.export(STORED / release / "runs" / name, name, tmp_path)
-    assert_same(convserve.load(name, tmp_path).predict(sample), expected)
+    assert_same(convserve.load(f"{name}:1", tmp_path).predict(sample), expected)
 
 
 @pytest.mark.parametrize(("version", "tolerance"), [("1", 1e-4), ("2", 0.02)], ids=["rewritten", "int8"])
@@ -55,7 +55,7 @@ def test_a_stored_import_with_independent_labels_and_its_librarys_resizing():
 def test_stored_checkpoints_with_front_ends(name, tmp_path):
     folder = STORED / "format-1/front-ends"
     convserve.training.export(folder / name, name, tmp_path)
-    answer = convserve.load(name, tmp_path).predict(1 + np.sin(np.arange(192) ** 1.2).reshape(3, 64))
+    answer = convserve.load(f"{name}:1", tmp_path).predict(1 + np.sin(np.arange(192) ** 1.2).reshape(3, 64))
     assert answer == pytest.approx(json.loads((folder / "answers.json").read_text())[name], rel=1e-3, abs=0)
 
 
@@ -63,5 +63,5 @@ def test_stored_checkpoints_with_front_ends(name, tmp_path):
 def test_a_stored_checkpoint_with_a_backbone(name, tmp_path):
     folder = STORED / "format-1/backbone"
     convserve.training.export(folder / name, name, tmp_path)
-    answer = convserve.load(name, tmp_path).predict(STORED / "format-1/preprocessing-2/large.jpg")
+    answer = convserve.load(f"{name}:1", tmp_path).predict(STORED / "format-1/preprocessing-2/large.jpg")
     assert_same(answer, json.loads((folder / "answers.json").read_text())[name])

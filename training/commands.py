@@ -18,7 +18,7 @@ Promote = Annotated[bool, Parameter(help="Make it the default if it beats guessi
 def train(
     data: str,
     /,
-    *,
+    *more: str,
     name: str,
     test: str | None = None,
     recipe: Path | None = None,
@@ -34,6 +34,7 @@ def train(
 
     Args:
         data: A folder per class, an IDX folder, or a table, .ts or array file; or mnist, fashion-mnist or cifar10.
+        more: More labelled data, or the folder of serve --keep-unsure, of which the reviewed files are read.
         name: The model's name in the store and in URLs.
         test: Labelled data to measure the finished model on.
         recipe: A TOML file of options. Flags override it.
@@ -41,8 +42,9 @@ def train(
         runs: Where checkpoints go.
     """
     flags = dict(locals())  # each has the name of its keyword
-    del flags["options"], flags["table"]
-    print(f"Training {name} on {shown(data)}.", flush=True)  # before torch loads, which takes seconds
+    del flags["options"], flags["table"], flags["more"]
+    flags["data"] = sources = [data, *more]
+    print(f"Training {name} on {' and '.join(map(shown, sources))}.", flush=True)  # Torch takes seconds to load.
     from . import train
 
     given = {name: value for name, value in asdict(table).items() if value is not None} if table else {}

@@ -1,7 +1,7 @@
 """One training run, from files to a published bundle."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +25,7 @@ from convserve.store.versions import Publication, Store, check_name
 from . import checkpoint as checkpoints
 from .checkpoint import Checkpoint
 from .choice import Choice
+from .data.additions import sort_sources
 from .data.copies import copies
 from .data.dataset import Dataset, check_test_data, gather
 from .data.examples import examples_of
@@ -69,7 +70,7 @@ def _explaining_lack_of_memory() -> Iterator[None]:
 
 @_explaining_lack_of_memory()
 def train(
-    data: str | Path,
+    data: str | Path | Sequence[str | Path],
     name: str,
     *,
     test: str | Path | None = None,
@@ -94,7 +95,8 @@ def train(
 
     Path(runs).mkdir(parents=True, exist_ok=True)
     choice = Choice(settings, Store(store), name, console)
-    dataset = gather(locate(data), choice.options, console, choice.settle, Path(runs))
+    first, additions = sort_sources(data, name)
+    dataset = gather(first, choice.options, console, choice.settle, Path(runs), additions)
     if test:
         check_test_data(locate(test), dataset, settings)
     run = Run(dataset, choice, target, console)

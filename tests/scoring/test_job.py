@@ -260,7 +260,7 @@ def test_a_killed_job_resumes_to_the_same_bytes(store, tmp_path):
         "2",
         "--output",
     ]
-    subprocess.run([*command, tmp_path / "whole.parquet"], check=True)
+    whole = subprocess.run([*command, tmp_path / "whole.parquet"], check=True, capture_output=True, text=True)
     state = tmp_path / ".out.parquet.partial/state.json"
     with subprocess.Popen([*command, tmp_path / "out.parquet"]) as job:
         eventually(lambda: state.exists() and json.loads(state.read_text())["chunks"])
@@ -273,6 +273,7 @@ def test_a_killed_job_resumes_to_the_same_bytes(store, tmp_path):
     eventually(lambda: not any(w.is_running() and w.status() != psutil.STATUS_ZOMBIE for w in workers))
     resumed = subprocess.run([*command, tmp_path / "out.parquet"], check=True, capture_output=True, text=True)
     assert "Resuming after" in resumed.stderr
+    assert "Mean confidence" in whole.stdout and resumed.stdout.splitlines()[1:] == whole.stdout.splitlines()[1:]
     assert (tmp_path / "out.parquet").read_bytes() == (tmp_path / "whole.parquet").read_bytes()
 
 

@@ -24,6 +24,7 @@ from convserve.store.contract import ImageContract, SignalContract
 
 from ..options import Options
 from ..progress import tracked
+from .additions import Additions, check_is_no_guess
 from .contracts import Inferred, infer_contract
 from .copies import outline
 from .giveaways import check_columns, check_labels_are_classes
@@ -45,6 +46,7 @@ class Dataset:
     """They say where each sample came from, and hold no value."""
     fingerprints: list[bytes]
     outlines: list[bytes | None]
+    kept: int = 0  # This many samples, at the end, are inputs that a server kept and a person labelled.
 
     def item(self, index: int) -> Item:
         return replace(self.items[index], value=self.samples[index])
@@ -56,6 +58,7 @@ def gather(
     console: Console,
     settle: Callable[[Inferred], ImageContract | SignalContract] = lambda inferred: inferred.contract,
     scratch: Path | None = None,
+    additions: Additions = Additions(),  # noqa: B008
 ) -> Dataset:
     """`settle` has the last word on the contract. Large pictures wait in the folder `scratch`."""
     reading = ReadOptions(
@@ -67,19 +70,29 @@ def gather(
     contract = settle(infer_contract(found, reading, options))
     is_large = contract.kind == "image" and math.prod(contract.shape) > LARGEST_IN_MEMORY
     samples: list[Array] | SpooledSamples = SpooledSamples(contract.shape, Spool(scratch)) if is_large else []
-    items, problems, fingerprints, outlines = [], [], [], []
+    items: list[Item] = []
+    problems, fingerprints, outlines = [], [], []
     lost: Counter[str] = Counter()
-    unprepared = opened(tracked(found, len(found), "Reading", console), reading)
-    for item in chain.from_iterable(preprocessor_for(contract).stream(unprepared, cpu_budget())):
-        if item.error or not item.label:
-            problems.append(f"{item.id}: {item.error or NO_LABEL}")
-            lost[item.label or ""] += not isinstance(item.error, ShortStretchError)
-        else:
-            samples.append(item.value)
-            fingerprints.append(fingerprint(item.value))
-            outlines.append(outline(item.value))
-            item.value = None
-            items.append(item)
+
+    def add(unprepared: Iterable[Item]) -> None:
+        for item in chain.from_iterable(preprocessor_for(contract).stream(unprepared, cpu_budget())):
+            check_is_no_guess(item)
+            if item.error or not item.label:
+                problems.append(f"{item.id}: {item.error or NO_LABEL}")
+                lost[item.label or ""] += not isinstance(item.error, ShortStretchError)
+            else:
+                samples.append(item.value)
+                fingerprints.append(fingerprint(item.value))
+                outlines.append(outline(item.value))
+                item.value = None
+                items.append(item)
+
+    add(opened(tracked(found, len(found), "Reading", console), reading))
+    add(additions.read_labelled(reading, contract))
+    before_kept = len(items)
+    add(additions.read_kept(contract, {str(item.label) for item in items}))
+    for line in additions.describe_kept():
+        console.print(line)
     counts = Counter(str(item.label) for item in items)
     if not counts:
         raise InputError(f"No sample can be used. {problems[0]}")
@@ -96,7 +109,7 @@ def gather(
         and isinstance(stacked, np.ndarray)
     ):
         check_columns(contract.columns, stacked, targets)
-    return Dataset(contract, labels, stacked, targets, root, items, fingerprints, outlines)
+    return Dataset(contract, labels, stacked, targets, root, items, fingerprints, outlines, len(items) - before_kept)
 
 
 def _set_aside(items: Iterable[Item], spool: Spool) -> Iterator[Item]:

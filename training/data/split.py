@@ -7,6 +7,7 @@ random draw, so the held-out fold hardly moves when data is added, renamed or tr
 import hashlib
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +62,22 @@ class Split(NamedTuple):
 
 
 def split(data: Dataset, group: str | None) -> Split:
+    """Kept inputs are never left out. They are the hardest cases, and nothing says which of them are related."""
+    own = len(data.items) - data.kept
+    per_sample = {name: getattr(data, name)[:own] for name in ("targets", "items", "fingerprints", "outlines")}
+    grouping, groups, folds, is_judged = _split(replace(data, **per_sample), group)
+    if data.kept:
+        kept = set(data.fingerprints[own:])
+        is_judged &= np.array([each not in kept for each in data.fingerprints[:own]])
+    return Split(
+        grouping,
+        np.append(groups, groups.max() + 1 + np.arange(data.kept)),
+        np.append(folds, np.full(data.kept, ALWAYS_TRAINED)),
+        np.append(is_judged, np.zeros(data.kept, bool)),
+    )
+
+
+def _split(data: Dataset, group: str | None) -> Split:
     block_steps = _block_steps(data)
     origins = [Origin.of(item, block_steps) for item in data.items]
     grouping = find_groups(Counter(origins), group, data.root)
@@ -72,7 +89,7 @@ def split(data: Dataset, group: str | None) -> Split:
     held = np.isin(draws, list(_held_groups(draws, data.targets, share, 5 if grouping.kind == "sample" else 2)))
     folds = np.full(len(draws), HELD_OUT)
     folds[~held] = _dealt(draws[~held], data.targets[~held])
-    for target in range(len(data.labels)):
+    for target in np.unique(data.targets):
         if not np.ptp(folds[data.targets == target]):
             folds[data.targets == target] = ALWAYS_TRAINED
     return Split(grouping, groups, folds, (folds != ALWAYS_TRAINED) & ~_overlaps_another_fold(data, folds))
@@ -87,7 +104,7 @@ def _block_steps(data: Dataset) -> int | None:
     if not (isinstance(data.contract, SignalContract) and data.contract.windows):
         return None
     length, stride = data.contract.shape[1], data.contract.windows.stride
-    shortest_class = int(np.bincount(data.targets).min()) * stride
+    shortest_class = int(np.unique(data.targets, return_counts=True)[1].min()) * stride
     return max(length if stride >= length else 2 * length, min(WINDOWS_PER_BLOCK * length, shortest_class // 5))
 
 

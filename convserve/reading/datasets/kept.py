@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from convserve.reading.datasets.clutter import is_clutter
+from convserve.reading.datasets.clutter import holds_clutter, is_clutter
 
-UNREVIEWED, REVIEWED = "unreviewed", "reviewed"
+UNREVIEWED, REVIEWED, README = "unreviewed", "reviewed", "README-kept.txt"
 GUESS = re.compile(rf"(^|[/:]){UNREVIEWED}/[^/]+/kept-[0-9a-f]{{16}}\.")
 """It finds an unreviewed file in an item's id, wherever the folder was copied or packed."""
 UNSAFE = re.compile(r'[%/\\:*?"<>|\x00-\x1f\x7f]')
@@ -45,15 +45,19 @@ class KeptFolder:
     def named_by(cls, source: str | Path, model: str) -> "KeptFolder | None":
         """The user may name the server's folder, the model's within it, or its reviewed part."""
         path = Path(source)
-        candidates = [path, path / model, *([path.absolute().parent] if path.name == REVIEWED else [])]
-        for folder in candidates:
-            if (folder / REVIEWED).is_dir() and (folder / "README.txt").is_file():
-                return cls(folder)
-        return None
+        candidates = [path, path / model, *([path.parent] if path.name == REVIEWED else [])]
+        return next(filter(cls.exists, map(cls, candidates)), None)
+
+    def exists(self) -> bool:
+        """The README tells it from a data set that has a class named reviewed."""
+        return (self.path / REVIEWED).is_dir() and (self.path / README).is_file()
+
+    def count(self, part: str) -> int:
+        return sum(1 for _ in self.files(part))
 
     def files(self, part: str) -> Iterator[Path]:
         for path in sorted((self.path / part).rglob("*")):
-            if path.is_file() and not is_clutter(path.name, is_folder=False):
+            if path.is_file() and not holds_clutter(str(path.relative_to(self.path))):
                 yield path
 
 

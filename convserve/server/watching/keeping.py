@@ -13,7 +13,7 @@ import orjson
 from PIL import Image
 
 from convserve.items import Array, Item, Sample, Signal
-from convserve.reading.datasets.kept import REVIEWED, UNREVIEWED, KeptFolder, file_name, folder_name
+from convserve.reading.datasets.kept import README, REVIEWED, UNREVIEWED, KeptFolder, file_name, folder_name
 from convserve.reading.images import ImageFile
 from convserve.server.settings import Settings
 from convserve.server.telemetry import metrics
@@ -27,7 +27,7 @@ USAGE = ".usage"
 RECOUNT_SECONDS = 10
 MOST_EMPTY_FOLDERS = 200
 LOUDEST_WAV = 1.5  # Resampling overshoots full scale a little. Anything louder is in other units, and must not clip.
-README = """\
+INSTRUCTIONS = """\
 convserve serve keeps here the inputs that {name} was unsure of or found unfamiliar.
 
 unreviewed/ has them in folders by the model's own answer, which may well be wrong.
@@ -107,7 +107,7 @@ class Keeper:
 
     def _save(self, bundle: Bundle, label: str, name: str, content: bytes) -> str:
         folder = self._root / bundle.name
-        if not KeptFolder.named_by(folder, bundle.name):
+        if not KeptFolder(folder).exists():
             _lay_out(folder, bundle)
         if any(folder.glob(f"*/*/{name}")):
             return "repeated"
@@ -133,7 +133,7 @@ def _lay_out(folder: Path, bundle: Bundle) -> None:
     (folder / REVIEWED).mkdir(parents=True, exist_ok=True)
     for label in bundle.manifest.labels[:MOST_EMPTY_FOLDERS]:
         (folder / REVIEWED / folder_name(label)).mkdir(exist_ok=True)
-    (folder / "README.txt").write_text(README.format(name=bundle.name))
+    (folder / README).write_text(INSTRUCTIONS.format(name=bundle.name))
 
 
 def _as_file(sample: Sample, item: Item, read: list[Item], contract: Contract) -> tuple[bytes, str]:
