@@ -386,6 +386,9 @@ def train_models(home):
     for seed in (0, 1):
         convserve.training.train(SAMPLES, "digits", arch="lenet", seed=seed, **where)
     convserve.training.train(SAMPLES / "BasicMotions_TRAIN.ts", "motion", **where)
+    store = Store(home / "model_store")
+    for version in ("digits:2", "motion:1"):  # After one epoch, the gate may have held them back.
+        store.promote(store.find(version))
 
 
 def main() -> None:

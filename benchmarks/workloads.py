@@ -13,6 +13,7 @@ import convserve
 from convserve import samples
 from convserve.reading.options import ReadOptions
 from convserve.reading.sources import read
+from convserve.store.versions import Store
 
 HOME = Path(os.environ.get("BENCHMARK_HOME", "runs/benchmarks")).resolve()
 STORE = HOME / "store"
@@ -61,6 +62,8 @@ def _train(store: Path) -> None:
     train(HOME / "colours.npz", "photos", fit="stretch", **where)
     train(HOME / "signals.npz", "cnn1d", arch="cnn1d", **where)
     train(HOME / "signals.npz", "small", **SMALL, **where)
+    for name in Store(store).names():  # Only their speed matters, so they serve whatever the gate found.
+        Store(store).promote(Store(store).open(name, "1"))
     convserve.training.quantize("lenet", DIGITS / "train-images-idx3-ubyte.gz", store=store)
 
 
