@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 
 from convserve.errors import ConvserveError, InputError, LimitError
 from convserve.server.grpc import inference
+from convserve.server.grpc.gathering import Gatherer
 from convserve.server.grpc.inference import GrpcRequest
 from convserve.server.grpc.messages import MESSAGES
 from convserve.server.grpc.methods import SERVICES, V2_MODEL, Method
@@ -59,6 +60,7 @@ class GrpcListener:
     def __init__(self, routes: list[Route], service: Service, settings: Settings) -> None:
         self._app = App([*ROUTES, *routes], service, settings, Access.to_inference(settings), "")
         self._call = lru_cache(maxsize=256)(self._resolve)
+        self._gatherer = Gatherer(self._app.handle)
 
     async def start(self) -> None:
         settings = self._app.settings
@@ -99,7 +101,7 @@ class GrpcListener:
         except ConvserveError as error:
             request.respond(error)
         else:
-            self._app.handle(request)
+            self._gatherer.add(request)
         reply, request_id = await exchange
         context.set_trailing_metadata((("x-request-id", request_id.decode()), *_version_metadata(reply.headers)))
         if reply.status < 400 or reply.status in method.answers_when:
