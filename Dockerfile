@@ -1,4 +1,5 @@
-# Targets: serve (the default), trainer, torchserve and cuda. BASE is any Debian image with Python 3.11 to 3.13.
+# Targets: serve (the default), sagemaker, vertex, trainer, torchserve and cuda.
+# BASE is any Debian image with Python 3.11 to 3.13, or 3.14 for the first three.
 ARG BASE=docker.io/library/python:3.12-slim-bookworm
 
 FROM ${BASE} AS build
@@ -13,6 +14,10 @@ RUN python3 -m venv /opt/venv && /opt/venv/bin/pip install ".[recordings${EXTRAS
 
 FROM build AS build-serve
 RUN /opt/venv/bin/pip uninstall --yes pip setuptools
+
+FROM build AS build-vertex
+# PyArrow copies the models from Cloud Storage.
+RUN /opt/venv/bin/pip install '.[tables]' && /opt/venv/bin/pip uninstall --yes pip setuptools
 
 FROM build AS build-cpu
 # Empty takes PyPI's torch, which brings several gigabytes of CUDA libraries.
@@ -51,6 +56,19 @@ CMD ["torchserve"]
 FROM runtime-java AS cuda
 COPY --from=build-cuda /opt/venv /opt/venv
 ENV CONVSERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001
+CMD ["serve"]
+
+# These two platforms check who calls them, and pass no key on. Elsewhere, use the serve image.
+# SageMaker expects root, which owns the files that it unpacks.
+FROM runtime AS sagemaker
+COPY --from=build-serve /opt/venv /opt/venv
+ENV SAGEMAKER_BIND_TO_PORT=8080 CONVSERVE_NO_AUTH=true
+CMD ["serve"]
+
+FROM runtime AS vertex
+COPY --from=build-vertex /opt/venv /opt/venv
+ENV CONVSERVE_NO_AUTH=true
 USER 10001
 CMD ["serve"]
 

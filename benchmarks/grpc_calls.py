@@ -39,7 +39,11 @@ def cases(port: int) -> dict:
             ["--h1", "-H", f"inference-header-content-length: {len(head)}"],
         ),
         "ModelInfer": (f"{grpc}/inference.GRPCInferenceService/ModelInfer", framed(infer), GRPC),
-        "Predictions": (f"{grpc}/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions", framed(prediction), GRPC),
+        "Predictions": (
+            f"{grpc}/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions",
+            framed(prediction),
+            GRPC,
+        ),
     }
 
 

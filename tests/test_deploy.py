@@ -32,3 +32,15 @@ def test_the_health_check(server):
     command = [sys.executable, "-m", "convserve.server.healthcheck"]
     env = {"CONVSERVE_PORT": str(server.port)}
     assert [subprocess.run(command + path, env=env).returncode for path in ([], ["/nope"])] == [0, 1]
+
+
+def test_kserves_runtime_has_real_flags_and_a_valid_container(cli, monkeypatch):
+    runtime, service = yaml.safe_load_all((ROOT / "deploy/kserve.yaml").read_text())
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}}
+    kubernetes_validate.validate(pod | {"spec": {"containers": runtime["spec"]["containers"]}}, "1.32", strict=True)
+    [model_format], [container] = runtime["spec"]["supportedModelFormats"], runtime["spec"]["containers"]
+    assert service["spec"]["predictor"]["model"]["modelFormat"]["name"] == model_format["name"]
+    served = []
+    monkeypatch.setattr("convserve.server.workers.supervisor.run", served.append)
+    assert cli(*container["args"])[0] == 0
+    assert (served[0].store, served[0].port) == ("/mnt/models", container["readinessProbe"]["httpGet"]["port"])
