@@ -204,14 +204,14 @@ class Run:
         self._console.print(f"Checkpoint and TensorBoard logs: {self.folder}")
 
     def report(self, title: str, test: Evaluation | None) -> None:
-        if test:
-            result, kind, remarks = test, "test", []
-        elif self.validation:
-            result, kind, remarks = self.validation.evaluation, "validation", self.validation.sentences()
-        else:
-            result, kind, remarks = self._on_training_data(), "training", []
-        measured = f"Measured on {result.samples:,} {kind} samples. The accuracy has a {result.describe_interval()}."
-        note = " ".join([measured, *remarks])
+        validation = self.validation
+        result = test or (validation.evaluation if validation else self._on_training_data())
+        kind = "test" if test else "validation" if validation else "training"
+        notes = [f"Measured on {result.samples:,} {kind} samples. The accuracy has a {result.describe_interval()}."]
+        if test and validation:
+            figure = validation.evaluation
+            notes.append(f"Validation gave {figure.accuracy:.2%}, with a {figure.describe_interval()}.")
+        note = " ".join(notes + (validation.sentences() if validation else []))
         doubts = Doubts([[self._data.items[index] for index in same] for same in copies(self._data)], self._suspects())
         write_report(self.folder / "report.html", title, note, result, self._state.curves, doubts)
         self._console.print(*doubts.describe(), f"Report: {self.folder / 'report.html'}", sep="\n")
