@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -13,6 +14,20 @@ import requests
 from support import SEVEN, best, require, running
 
 ROOT = Path(__file__).parent.parent
+
+
+def test_every_source_file_goes_into_the_wheel():
+    """An editable install finds a folder or a file that pyproject.toml leaves out, so no other test would miss it."""
+    setup = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    folders, files = {}, set()
+    for package, folder in setup["package-dir"].items():
+        files |= {file for file in (ROOT / folder).rglob("[!.]*.*") if "__pycache__" not in file.parts}
+        for module in (ROOT / folder).rglob("*.py"):
+            folders[".".join([package, *module.parent.relative_to(ROOT / folder).parts])] = module.parent
+    assert sorted(setup["packages"]) == sorted(folders)
+    for package, patterns in setup["package-data"].items():
+        files -= {file for pattern in patterns for file in folders[package].glob(pattern)}
+    assert not [file for file in files if file.suffix != ".py"]
 
 
 @pytest.fixture(scope="module")
