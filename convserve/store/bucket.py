@@ -72,6 +72,11 @@ class Bucket(Storage):
         download = partial(_download, self._s3, folder, self.root / folder)
         return Bundle(name, version, self.root / folder, manifest, download=download)
 
+    def refresh(self) -> None:
+        if not self._is_away:  # Waiting for a bucket that is away would show nothing new.
+            with self._lock:
+                self._list_again()
+
     def check_writable(self) -> None:
         with self.writing(""):
             self._s3.put_if(PROBE, b"", None)

@@ -42,6 +42,10 @@ class Storage(ABC):
     def open(self, name: str, version: str) -> Bundle: ...
 
     @abstractmethod
+    def refresh(self) -> None:
+        """Let the next reads see what another process has just written."""
+
+    @abstractmethod
     def check_writable(self) -> None: ...
 
     @abstractmethod
@@ -90,6 +94,9 @@ class Folder(Storage):
 
     def open(self, name: str, version: str) -> Bundle:
         return Bundle.open(name, version, self.root / name / version)
+
+    def refresh(self) -> None:
+        """A folder is always read as it is."""
 
     def check_writable(self) -> None:
         with self._explaining_failure():

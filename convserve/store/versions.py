@@ -103,6 +103,10 @@ class Store:
         """Leave out the keys that a URI may hold."""
         return str(self._storage)
 
+    def refresh(self) -> None:
+        """A bucket's listing may be a second old. Call this to see what another process has just written."""
+        self._storage.refresh()
+
     def is_present(self) -> bool:
         return self._storage.is_present()
 
