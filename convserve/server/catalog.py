@@ -62,6 +62,7 @@ class Catalog:
         return await self.reads.run(name, partial(self._open, name, version))
 
     async def check(self, name: str) -> None:
+        await self.reads.run(name, self.registry.store.refresh)
         await self.reads.run(name, partial(self._follow, name))
 
     async def start(self) -> None:
