@@ -7,12 +7,13 @@ import socket
 import time
 import zlib
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import requests
 import uvloop
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from support import SEVEN, WALKING, best, encoded, eventually, running
@@ -20,6 +21,8 @@ from support import SEVEN, WALKING, best, encoded, eventually, running
 from benchmarks import synthetic
 from convserve.server.http.access import Access
 from convserve.server.http.app import App
+from convserve.server.http.clients import Clients
+from convserve.server.http.connection import Connection
 from convserve.server.http.listener import Listener
 from convserve.server.http.replies import json_reply
 from convserve.server.http.routes import Route
@@ -149,6 +152,30 @@ def test_a_repeated_head_changes_nothing(server):
     assert next(in_turn(server, whole)) == replies[0]
 
 
+STAMP_NAMES = st.sampled_from([b"X-Request-ID", b"x-request-id", b"X-Forwarded-For", b"traceparent", b"Accept"])
+STAMP_VALUES = st.lists(
+    st.sampled_from([b"a", b"b", b" ", b"\t", b"\x80", b"\0", b"\n", b"\r\n", b"X-B: "]), max_size=4
+)
+
+
+@given(st.lists(st.tuples(STAMP_NAMES, STAMP_VALUES, STAMP_VALUES), max_size=3))
+@example([(b"X-Request-ID", [b"a"], [b"b b"]), (b"traceparent", [b"b"], [b"a"])])
+def test_a_head_with_other_stamps_reads_as_if_it_were_new(stamps):
+    def last_of(*heads):
+        seen, clients = [], Clients()
+        app = App([Route("POST", "/", lambda _, request: seen.append(request.headers))], None, Settings(), Access(), "")
+        for head in heads:
+            seen.clear()
+            connection = Connection(app, clients)
+            connection.connection_made(Mock())
+            connection.data_received(b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 1%s\r\n\r\n!" % head)
+        metrics.requests.clear()
+        return seen
+
+    first, second = (b"".join(b"\r\n%s: %s" % (each[0], b"".join(each[at])) for each in stamps) for at in (1, 2))
+    assert last_of(first, second) == last_of(second)
+
+
 def test_a_repeated_head_meets_the_key_and_the_limits(store):
     env = {"CONVSERVE_API_KEY": "sesame", "CONVSERVE_MAX_PIXELS": "1000"}
     tall = encoded(np.zeros((40, 40), np.uint8)).ljust(len(PNG), b"\0")
@@ -223,6 +250,10 @@ def test_a_callers_request_id_is_kept_if_it_is_plain(server, keyed_server, path)
 
     assert id_for("order 17/a") == id_for("order 17/a", keyed_server) == "order 17/a"
     eventually(lambda: '"request_id": "order 17/a"' in server.output())
+    for given_id in ("first", "second"):  # The second has a head that is known.
+        assert f"id: {given_id}\r".encode() in exchange(
+            server, message(path=path, headers=f"X-Request-ID: {given_id}\r\n")
+        )
     for unfit in ('a", "level": "b', "a\\", "é", "a" * 201, ""):
         assert re.fullmatch(r"[0-9a-f-]{36}", id_for(unfit))
 

@@ -21,7 +21,7 @@ from convserve.server.telemetry import metrics
 
 SMALL_BODY = 64 * 1024
 REQUEST_ID = f"{str(uuid.uuid4())[:24]}%012x".encode()  # shaped like TorchServe's UUIDs, at the price of a counter
-CALLERS_ID = re.compile(rb'(?!.*["\\])[ -~]{1,200}')  # It needs no escape in JSON.
+CALLERS_ID = re.compile(rb"[ !#-\[\]-~]{1,200}")  # It needs no escape in JSON.
 NO_ROUTE = Route("", "", lambda state, request: None)
 PREFLIGHT_ROUTE = Route("OPTIONS", "", lambda state, request: Reply(200, b"", PREFLIGHT), is_open=True)
 _request_numbers = itertools.count()
@@ -67,8 +67,7 @@ class Request:
     def respond(self, result: Reply | Exception, model: metrics.ModelKey | None = None, started: float = 0) -> None:
         """This is called once for each request. A callback spares predictions a task and a future."""
         reply = result if isinstance(result, Reply) else error_reply(result, self.call.path)
-        has_no_id = not self.id and b"x-request-id" not in self.headers  # Most have none, and skip the call.
-        request_id = REQUEST_ID % next(_request_numbers) if has_no_id else self.identify()
+        request_id = self.identify()
         self.client.send(reply, request_id)
         kind = self.call, reply.status, reply.error_type, model
         metrics.requests.append((kind, request_id, self.arrived, started or self.arrived, perf_counter(), self.headers))

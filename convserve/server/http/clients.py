@@ -10,9 +10,10 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from convserve.limits import MIB
+from convserve.server.http.heads import RecentHeads
 
 if TYPE_CHECKING:
-    from convserve.server.http.connection import Connection, Head
+    from convserve.server.http.connection import Connection
 
 ROOM_BYTES = 256 * MIB  # for bodies that are arriving and replies that are leaving
 SPARE_DESCRIPTORS = 128  # for the store's files
@@ -21,8 +22,7 @@ SPARE_DESCRIPTORS = 128  # for the store's files
 class Clients:
     def __init__(self) -> None:
         self.open: set[Connection] = set()
-        self.heads: dict[bytes, Head] = {}
-        """Recent heads that were admitted. Clients repeat theirs, and the same bytes parse the same way."""
+        self.heads = RecentHeads()
         self.receiving_bytes = 0
         self.is_draining = False
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

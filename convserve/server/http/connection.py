@@ -3,7 +3,6 @@
 import asyncio
 import io
 from collections import deque
-from dataclasses import dataclass
 from http import HTTPStatus
 from time import perf_counter
 from typing import cast
@@ -11,9 +10,10 @@ from typing import cast
 import httptools
 
 from convserve.errors import ConvserveError, InputError, LimitError, UnavailableError
-from convserve.server.http.app import SMALL_BODY, App, Call, Request
+from convserve.server.http.app import SMALL_BODY, App, Request
 from convserve.server.http.clients import Clients
 from convserve.server.http.compression import coding_of
+from convserve.server.http.heads import Head
 from convserve.server.http.replies import Reply
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -25,7 +25,7 @@ STALLED_UPLOAD_SECONDS = 10
 PROBE_AFTER_SECONDS = 1
 EVERY_REPLY_BEGINS = b"HTTP/1.1 "
 IDLE_TIMEOUTS = 2.5  # longer than a load balancer's usual 60 s, so that it is the one to close
-REMEMBERED_HEADS, REMEMBERED_HEAD_BYTES = 2048, 1024
+LONGEST_REFUSED_URL = 1024
 STATUS_LINES = {status: b"HTTP/1.1 %d \r\n" % status for status in range(200, 600)}  # A handler may choose any.
 STATUS_LINES |= {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 REPLY = b"%s%scontent-type: %s\r\nx-request-id: %s\r\n%s%s%scontent-length: %d\r\n\r\n%s"
@@ -33,16 +33,6 @@ UNTYPED_REPLY = REPLY.replace(b"content-type: %s\r\n", b"%s")
 
 # A client's further bytes are parsed, or dropped because it was refused, or will never come.
 OPEN, REFUSED, ENDED = "open", "refused", "ended"
-
-
-@dataclass(slots=True)
-class Head:
-    call: Call
-    headers: dict[bytes, bytes]
-    reply_headers: bytes  # whole lines that any reply to it has
-    body_bytes: int = 0  # as declared
-    keep_alive: bytes | None = None  # the line that says so, if one is needed; None closes the connection
-    is_compressed: bool = False
 
 
 class Incoming:
@@ -89,16 +79,17 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         is_idle = not (self._incoming or self._answering or self._backlog) and self._can_write
         raw_head, _, body = data.partition(b"\r\n\r\n") if is_idle and self._input == OPEN else (b"", b"", b"")
-        head = self._clients.heads.get(raw_head)
-        if head and head.body_bytes == len(body):
-            self._answering = head
-            self._app.handle(Request(head.call, head.headers, body, self, perf_counter()))
+        if known := self._clients.heads.recall(raw_head, body):
+            self._answering, headers = known
+            self._app.handle(Request(self._answering.call, headers, body, self, perf_counter()))
             return
         self._last_read = len(data)
         while data and self._input == OPEN:
             data = self._parse(data)
         if self._backlog:
-            self._remember(raw_head, body)
+            head, parsed_body = self._backlog[0]
+            if parsed_body == body:  # The parser found one request, with just this body.
+                self._clients.heads.remember(raw_head, head)
             self._advance()
         if self._incoming:
             self._incoming.last_heard = perf_counter()
@@ -273,15 +264,6 @@ class Connection(asyncio.Protocol):
             self._refuse(LimitError(HEAD_TOO_LARGE))
         return b""
 
-    def _remember(self, raw_head: bytes, body: bytes) -> None:
-        """A head is remembered only if the parser found one ordinary request, with just this body."""
-        (head, parsed_body), heads = self._backlog[0], self._clients.heads
-        is_ordinary = not head.is_compressed and b"expect" not in head.headers and parsed_body == body
-        if is_ordinary and len(raw_head) < REMEMBERED_HEAD_BYTES and 0 < head.body_bytes <= SMALL_BODY:
-            if len(heads) >= REMEMBERED_HEADS:
-                heads.clear()
-            heads[raw_head] = head
-
     def _without_upgrade(self, rest: bytes) -> bytes:
         """Java's client and curl --http2 offer HTTP/2. The parser then skips the body, so it must parse it again."""
         assert self._incoming
@@ -296,7 +278,7 @@ class Connection(asyncio.Protocol):
         return b"\r\n".join([*lines, b"", rest])
 
     def _refuse(self, error: ConvserveError) -> None:
-        target = self._incoming.target[:REMEMBERED_HEAD_BYTES] if self._incoming else b""
+        target = self._incoming.target[:LONGEST_REFUSED_URL] if self._incoming else b""
         call = self._app.resolve(self._parser.get_method() if target else b"", target)
         headers = self._incoming.headers if self._incoming else {}
         self._backlog.append((Head(call, headers, self._app.access.cors_headers(headers)), error))
