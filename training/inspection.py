@@ -130,15 +130,12 @@ def _onnx_stages(bundle: Bundle, sample: Sample) -> list[Stage]:
 
 def _panels(given: Any, sample: Sample, stages: list[Stage]) -> list[list[Panel]]:
     seen = picture(sample, 200, COLUMN)
-    given = seen
-    if isinstance(given, ImageFile):
-        given = upright_and_opaque(decode(given), "RGB", "white")
-        given = picture(np.asarray(given)[None]) if given.mode == "F" else given
-        scale = min(COLUMN / given.width, 200 / given.height)
-        given = given.resize((math.ceil(given.width * scale), math.ceil(given.height * scale)))
-    elif isinstance(given, Signal) and sample.ndim == 2:
-        given = picture(np.nan_to_num(given.values, posinf=0, neginf=0), 200, COLUMN)
-    rows = [[("the input", given), (f"the tensor that the model sees {list(sample.shape)}", seen)]]
+    rows = [
+        [
+            ("the input", _as_it_came(given, sample) or seen),
+            (f"the tensor that the model sees {list(sample.shape)}", seen),
+        ]
+    ]
     for number, (before, stage) in enumerate(pairwise(stages), 2):
         if stage.name in ACTIVATIONS or stage.name in ONNX_ACTIVATIONS:
             limit = float(np.quantile(np.abs(before.output), 0.995))
@@ -158,6 +155,18 @@ def _panels(given: Any, sample: Sample, stages: list[Stage]) -> list[list[Panel]
                 ("max-unpooled and projected onto the input", _single_map(projected)),
             ])  # fmt: skip
     return rows
+
+
+def _as_it_came(given: Any, sample: Sample) -> Image.Image | None:
+    """Draw the input before any preprocessing. An array of numbers has no picture but its tensor's."""
+    if isinstance(given, ImageFile):
+        image = upright_and_opaque(decode(given), "RGB", "white")
+        image = picture(np.asarray(image)[None]) if image.mode == "F" else image
+        scale = min(COLUMN / image.width, 200 / image.height)
+        return image.resize((math.ceil(image.width * scale), math.ceil(image.height * scale)))
+    if isinstance(given, Signal) and sample.ndim == 2:
+        return picture(np.nan_to_num(np.asarray(given.values), posinf=0, neginf=0), 200, COLUMN)
+    return None
 
 
 def _spectral_map(powers: Array) -> Image.Image:

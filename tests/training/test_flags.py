@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from support import SEVEN
 
 import convserve
@@ -102,6 +102,14 @@ def test_flags_that_say_where_and_whether(cli, data, tmp_path):
 def test_inspect_writes_where_it_is_told(cli, store, tmp_path):
     assert "Wrote seven.png" in cli("inspect", "digits", SEVEN, "--output", "seven.png", "--store", store)[1]
     assert [file.name for file in tmp_path.iterdir()] == ["seven.png"]
+
+
+def test_inspect_draws_the_input_as_it_came(cli, store, tmp_path):
+    with Image.open(SEVEN) as seven:
+        ImageOps.colorize(seven.convert("L"), "yellow", "black").save(tmp_path / "on-yellow.png")
+    assert cli("inspect", "digits", "on-yellow.png", "--store", store)[0] == 0
+    with Image.open(tmp_path / "digits-inspect.png") as sheet:
+        assert (np.asarray(sheet)[:300, :580] == (255, 255, 0)).all(axis=2).sum() > 10_000
 
 
 @pytest.mark.parametrize(
