@@ -6,13 +6,17 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from convserve.flags import DEFAULT_STORE, DeviceFlag, ModelName, StoreFlag, Tables
+from convserve.flags import DEFAULT_STORE, PUBLISHING, SWITCH, WHERE, DeviceFlag, ModelName, StoreFlag, Tables, section
 from convserve.reading.uris import shown
 from convserve.store.contract import ImageFit, Interpolation
 
-from .options import ActivationName, PoolName, TypedOptions
+from .options import LEARNING, ActivationName, PoolName, TypedOptions
 
-Promote = Annotated[bool, Parameter(help="Make it the default if it beats guessing and is no worse than that.")]
+Promote = Annotated[
+    bool, PUBLISHING, Parameter(help="Make it the default if it beats guessing and is no worse than the default.")
+]
+FEEDING = section("How the model was fed in training", 1)
+NETWORK = section("What its files do not say", 2)
 
 
 def train(
@@ -21,19 +25,19 @@ def train(
     *more: str,
     name: str,
     test: str | None = None,
-    recipe: Path | None = None,
+    recipe: Annotated[Path | None, LEARNING] = None,
     options: Annotated[TypedOptions | None, Parameter(name="*")] = None,
     table: Tables = None,
     promote: Promote = True,
-    examples: Annotated[bool, Parameter(negative=())] = False,
+    examples: Annotated[bool, SWITCH, PUBLISHING] = False,
     store: StoreFlag = DEFAULT_STORE,
-    runs: Path = Path("runs"),
+    runs: Annotated[Path, WHERE] = Path("runs"),
     device: DeviceFlag = "auto",
 ) -> None:
     """Train a model, export it and publish it.
 
     Args:
-        data: A folder per class, an IDX folder, or a table, .ts or array file; or mnist, fashion-mnist or cifar10.
+        data: A folder per class of images or recordings, a table, or an archive; or mnist, fashion-mnist or cifar10.
         more: More labelled data, or the folder of serve --keep-unsure, of which the reviewed files are read.
         name: The model's name in the store and in URLs.
         test: Labelled data to measure the finished model on.
@@ -71,20 +75,20 @@ def import_(
     name: str | None = None,
     input_shape: str | None = None,
     labels: Path | None = None,
-    mean: str | None = None,
-    std: str | None = None,
-    resize: int | None = None,
-    crop: int | None = None,
-    fit: ImageFit | None = None,
-    interpolation: Interpolation | None = None,
-    bgr: bool | None = None,
-    handwriting: bool = False,
-    output: str | None = None,
-    multi_label: Annotated[bool, Parameter(negative=())] = False,
-    arch: str | None = None,
-    activation: ActivationName | None = None,
-    pool: PoolName | None = None,
-    trust_code: Annotated[bool, Parameter(negative=())] = False,
+    mean: Annotated[str | None, FEEDING] = None,
+    std: Annotated[str | None, FEEDING] = None,
+    resize: Annotated[int | None, FEEDING] = None,
+    crop: Annotated[int | None, FEEDING] = None,
+    fit: Annotated[ImageFit | None, FEEDING] = None,
+    interpolation: Annotated[Interpolation | None, FEEDING] = None,
+    bgr: Annotated[bool | None, FEEDING] = None,
+    handwriting: Annotated[bool, FEEDING] = False,
+    output: Annotated[str | None, NETWORK] = None,
+    multi_label: Annotated[bool, SWITCH, NETWORK] = False,
+    arch: Annotated[str | None, NETWORK] = None,
+    activation: Annotated[ActivationName | None, NETWORK] = None,
+    pool: Annotated[PoolName | None, NETWORK] = None,
+    trust_code: Annotated[bool, SWITCH] = False,
     check: str | None = None,
     table: Tables = None,
     promote: Promote = True,

@@ -11,6 +11,7 @@ from cyclopts import Parameter
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from convserve.errors import InputError
+from convserve.flags import section
 from convserve.reading.options import TableFlags
 from convserve.store.contract import ImageFit, LengthFit
 
@@ -25,9 +26,13 @@ OptimiserName = Literal["sgd", "asgd", "adagrad", "adadelta", "rmsprop", "adam",
 CHOICES = {"activation": ActivationName, "pool": PoolName, "optimizer": OptimiserName}
 LARGEST_SIDE = 512
 
+INPUT = section("Fitting images and signals", 1)
+LEARNING = section("Learning", 4)
+LAYERS = section("Layers of a network from scratch", 5)
+
 Count = Annotated[int, Field(ge=1)]
 AS_TYPED = Parameter(converter=lambda _, tokens: tokens[0].value, n_tokens=1, negative=())
-Counts = Annotated[tuple[Count, ...] | None, AS_TYPED]
+Counts = Annotated[tuple[Count, ...] | None, AS_TYPED, LAYERS]
 
 
 class Options(BaseModel):
@@ -43,39 +48,42 @@ class Options(BaseModel):
     """Kernel size of each convolution, or one for all."""
     strides: Counts = None
     """Stride of each convolution, or one for all."""
-    padding: Annotated[tuple[Annotated[int, Field(ge=0)], ...] | None, AS_TYPED] = None
+    padding: Annotated[tuple[Annotated[int, Field(ge=0)], ...] | None, AS_TYPED, LAYERS] = None
     """Padding of each convolution, or one for all."""
-    dense: Annotated[int, Field(ge=0)] | None = None
+    dense: Annotated[Annotated[int, Field(ge=0)] | None, LAYERS] = None
     """Width of the hidden dense layer; 0 for none."""
-    activation: Annotated[ActivationName, AS_TYPED] = "relu"
-    pool: Annotated[PoolName | None, AS_TYPED] = None
+    activation: Annotated[ActivationName, AS_TYPED, LAYERS] = "relu"
+    """What follows each layer."""
+    pool: Annotated[PoolName | None, AS_TYPED, LAYERS] = None
     """Default: average in cnn1d, otherwise max."""
-    optimizer: Annotated[OptimiserName, AS_TYPED, Parameter(alias="--optimiser")] = "adamw"
-    lr: Annotated[float, Field(gt=0)] | None = None
+    optimizer: Annotated[OptimiserName, AS_TYPED, Parameter(alias="--optimiser"), LEARNING] = "adamw"
+    """How the weights are updated."""
+    lr: Annotated[Annotated[float, Field(gt=0)] | None, LEARNING] = None
     """The peak learning rate. Default: one that suits the optimiser."""
-    batch_size: Annotated[int, Field(ge=2)] | None = None
+    batch_size: Annotated[Annotated[int, Field(ge=2)] | None, LEARNING] = None
+    """Samples in each step of training."""
     epochs: Count | None = None
     """Passes over the data. Default: more for small or hard data sets."""
-    augment: bool = True
+    augment: Annotated[bool, LEARNING] = True
     """Train on randomly shifted and warped copies."""
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    seed: Annotated[int, Field(ge=0, lt=2**32), LEARNING] = 0
     """The same seed gives the same weights on the same CPU."""
-    group: str | None = None
+    group: Annotated[str | None, LEARNING] = None
     """What validation holds out whole: a column, a pattern in file paths, or none. Default: what the data shows."""
-    size: str | None = None
+    size: Annotated[str | None, INPUT] = None
     """HEIGHTxWIDTH that images are fitted to. Default: the backbone's, or else their own up to 64 pixels a side."""
-    fit: Literal[ImageFit, LengthFit] | None = None
+    fit: Annotated[Literal[ImageFit, LengthFit] | None, INPUT] = None
     """How another size is fitted: pad, crop or stretch for images; resample, pad or loudest for signals."""
-    handwriting: bool = False
+    handwriting: Annotated[bool, INPUT] = False
     """Find the ink, then crop, thicken and centre it, in training and in serving."""
     table: Annotated[TableFlags, Parameter(parse=False)] = TableFlags()
     window: Annotated[int, Field(ge=2)] | None = None
     """Cut long logs into windows of this many steps."""
-    stride: Count | None = None
+    stride: Annotated[Count | None, INPUT] = None
     """Steps from one window to the next. Default: the window's length."""
-    fill: Annotated[int, Field(ge=0)] = 0
+    fill: Annotated[int, Field(ge=0), INPUT] = 0
     """Bridge gaps of up to this many missing steps, in training and in serving."""
-    length: Annotated[int, Field(ge=2)] | None = None
+    length: Annotated[Annotated[int, Field(ge=2)] | None, INPUT] = None
     """Fit signals of varying length to this many steps."""
 
     @classmethod

@@ -9,7 +9,7 @@ from cyclopts import Parameter, validators
 from convserve import load
 from convserve.answers import TOP_K, position
 from convserve.errors import InputError, shorten
-from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, ModelName, StoreFlag, Tables
+from convserve.flags import DEFAULT_STORE, SWITCH, DeviceFlag, FormatFlag, ModelName, StoreFlag, Tables
 from convserve.reading import uris
 from convserve.reports import evaluation
 from convserve.reports.page import write_report
@@ -62,7 +62,7 @@ def evaluate(
     data: str,
     /,
     *,
-    json: Annotated[bool, Parameter(negative=())] = False,
+    json: Annotated[bool, SWITCH] = False,
     report: Path | None = None,
     table: Tables = None,
     store: StoreFlag = DEFAULT_STORE,

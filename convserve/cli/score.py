@@ -6,11 +6,12 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from convserve.errors import InputError
-from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, ModelName, StoreFlag, Tables
+from convserve.flags import DEFAULT_STORE, SWITCH, DeviceFlag, FormatFlag, ModelName, StoreFlag, Tables, section
 from convserve.scoring import job
 
 TOO_MANY_ERRORS = 3
-Switch = Annotated[bool, Parameter(negative=())]
+COLUMNS = section("Columns of the output", 1)
+JOB = section("The job", 4)
 
 
 def score(
@@ -19,14 +20,14 @@ def score(
     /,
     *more: Annotated[str, Parameter(show=False)],
     output: str,
-    top_k: int = 1,
-    all_probabilities: Switch = False,
-    keep: str | None = None,
-    segments: Switch = False,
-    max_errors: str = "0",
-    overwrite: Switch = False,
-    ray: str | None = None,
-    workers: int | None = None,
+    top_k: Annotated[int, COLUMNS] = 1,
+    all_probabilities: Annotated[bool, SWITCH, COLUMNS] = False,
+    keep: Annotated[str | None, COLUMNS] = None,
+    segments: Annotated[bool, SWITCH] = False,
+    max_errors: Annotated[str, JOB] = "0",
+    overwrite: Annotated[bool, SWITCH] = False,
+    ray: Annotated[str | None, JOB] = None,
+    workers: Annotated[int | None, JOB] = None,
     table: Tables = None,
     store: StoreFlag = DEFAULT_STORE,
     device: DeviceFlag = "auto",

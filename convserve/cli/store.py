@@ -2,10 +2,8 @@ import re
 import sys
 from typing import Annotated
 
-from cyclopts import Parameter
-
 from convserve.errors import BundleError, InputError
-from convserve.flags import DEFAULT_STORE, DeviceFlag, ModelName, StoreFlag, Tables
+from convserve.flags import DEFAULT_STORE, SWITCH, DeviceFlag, ModelName, StoreFlag, Tables
 from convserve.store.manifest import Bundle
 from convserve.store.versions import Default, Store, difference
 
@@ -59,7 +57,7 @@ def promote(
     /,
     *,
     share: str | None = None,
-    shadow: Annotated[bool, Parameter(negative=())] = False,
+    shadow: Annotated[bool, SWITCH] = False,
     if_better: str | None = None,
     table: Tables = None,
     store: StoreFlag = DEFAULT_STORE,

@@ -71,5 +71,5 @@ class ReadOptions:
 def unusable(what: str, options: ReadOptions) -> InputError:
     if options.contract is None:
         return InputError(f"Got {what}.")
-    files = "PNG, JPEG, BMP, GIF, WebP, TIFF" if options.contract.kind == "image" else "CSV, sound"
+    files = "PNG, JPEG, HEIC, AVIF, BMP, GIF, WebP, TIFF" if options.contract.kind == "image" else "CSV, sound"
     return InputError(f"Got {what}. The model takes {options.contract.describe()}. Send {files}, JSON or .npy.")

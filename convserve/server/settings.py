@@ -13,7 +13,7 @@ from cyclopts import Parameter, validators
 
 from convserve.auth import check_exposure
 from convserve.errors import ConvserveError, missing_extra
-from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, StoreFlag
+from convserve.flags import DEFAULT_STORE, DeviceFlag, FormatFlag, StoreFlag, section
 from convserve.limits import Limits
 from convserve.server.platforms import SAGEMAKER_PORT, VERTEX_PORT, vertex_routes
 
@@ -22,6 +22,11 @@ SIZE, PROBABILITY = validators.Number(gt=0, lt=1e9), validators.Number(gte=0, lt
 PORT_VARIABLES = ["CONVSERVE_PORT", VERTEX_PORT, SAGEMAKER_PORT]
 PORT = validators.Number(gte=1, lte=65535)
 ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[a-z\d_.:\[\]-]+")
+
+ACCESS = section("Access", 1)
+LOAD = section("Load and logs", 2)
+KEEPING = section("Keeping inputs for the next model", 3)
+PLATFORMS = section("gRPC and platforms", 4)
 
 
 def _check_origins(_: object, origins: tuple[str, ...]) -> None:
@@ -39,11 +44,11 @@ class CommonSettings:
     """Predictions listen here, management on the next port and metrics on the one after."""
     workers: Annotated[int | None, Parameter(env_var="CONVSERVE_WORKERS", validator=POSITIVE)] = None
     """Processes. Default: follows the CPU quota."""
-    no_auth: Annotated[bool, Parameter(env_var="CONVSERVE_NO_AUTH", negative=())] = False
+    no_auth: Annotated[bool, Parameter(env_var="CONVSERVE_NO_AUTH", negative=()), ACCESS] = False
     """Allow a public address with no API key."""
-    tls_cert: Annotated[Path | None, Parameter(env_var="CONVSERVE_TLS_CERT")] = None
+    tls_cert: Annotated[Path | None, Parameter(env_var="CONVSERVE_TLS_CERT"), ACCESS] = None
     """A PEM certificate chain, to serve HTTPS."""
-    tls_key: Annotated[Path | None, Parameter(env_var="CONVSERVE_TLS_KEY")] = None
+    tls_key: Annotated[Path | None, Parameter(env_var="CONVSERVE_TLS_KEY"), ACCESS] = None
     """The certificate's PEM private key."""
     store: StoreFlag = DEFAULT_STORE
     device: DeviceFlag = "auto"
@@ -92,23 +97,23 @@ class CommonSettings:
 
 @dataclass(frozen=True)
 class Settings(CommonSettings):
-    max_queue: Annotated[int, Parameter(env_var="CONVSERVE_MAX_QUEUE", validator=POSITIVE)] = 1024
+    max_queue: Annotated[int, Parameter(env_var="CONVSERVE_MAX_QUEUE", validator=POSITIVE), LOAD] = 1024
     """Requests that may wait for one model in one worker. Further ones get 503."""
-    timeout: Annotated[float, Parameter(env_var="CONVSERVE_TIMEOUT", validator=POSITIVE)] = 30
+    timeout: Annotated[float, Parameter(env_var="CONVSERVE_TIMEOUT", validator=POSITIVE), LOAD] = 30
     """Seconds that a client may take to send a request, plus one for every 50 kB, and that one may wait in a queue."""
-    access_log: Annotated[bool, Parameter(env_var="CONVSERVE_ACCESS_LOG")] = True
+    access_log: Annotated[bool, Parameter(env_var="CONVSERVE_ACCESS_LOG"), LOAD] = True
     """Log every request. Otherwise only failures are logged."""
-    cors: Annotated[tuple[str, ...], Parameter(env_var="CONVSERVE_CORS", validator=_check_origins)] = ()
+    cors: Annotated[tuple[str, ...], Parameter(env_var="CONVSERVE_CORS", validator=_check_origins), ACCESS] = ()
     """An origin whose pages may call the inference port, such as https://app.example, or * for any. May be repeated."""
-    keep_unsure: Annotated[Path | None, Parameter(env_var="CONVSERVE_KEEP_UNSURE")] = None
+    keep_unsure: Annotated[Path | None, Parameter(env_var="CONVSERVE_KEEP_UNSURE"), KEEPING] = None
     """Save unsure and unfamiliar inputs in this folder, to be labelled and trained on."""
-    keep_megabytes: Annotated[float, Parameter(env_var="CONVSERVE_KEEP_MEGABYTES", validator=SIZE)] = 500
+    keep_megabytes: Annotated[float, Parameter(env_var="CONVSERVE_KEEP_MEGABYTES", validator=SIZE), KEEPING] = 500
     """No more is kept while the unreviewed files take this much."""
-    unsure_below: Annotated[float, Parameter(env_var="CONVSERVE_UNSURE_BELOW", validator=PROBABILITY)] = 0.8
+    unsure_below: Annotated[float, Parameter(env_var="CONVSERVE_UNSURE_BELOW", validator=PROBABILITY), KEEPING] = 0.8
     """An answer is unsure if its highest probability is below this."""
-    grpc_port: Annotated[int | None, Parameter(env_var="CONVSERVE_GRPC_PORT", validator=PORT)] = None
+    grpc_port: Annotated[int | None, Parameter(env_var="CONVSERVE_GRPC_PORT", validator=PORT), PLATFORMS] = None
     """Also serve gRPC on this port: the Open Inference Protocol, and TorchServe's Predictions."""
-    model: Annotated[str | None, Parameter(env_var="CONVSERVE_MODEL")] = None
+    model: Annotated[str | None, Parameter(env_var="CONVSERVE_MODEL"), PLATFORMS] = None
     """NAME or NAME:VERSION that answers /invocations and Vertex AI's route. Default: the only model."""
 
     def check(self) -> None:
