@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import zipfile
 from importlib import import_module, util
 from pathlib import Path
@@ -169,6 +170,24 @@ def test_requested_outputs_and_errors(client):
     ]:
         with pytest.raises(InferenceServerException, match=expected):
             client.infer(name, inputs(array), headers=headers)
+
+
+def test_the_size_limit_holds_for_a_compressed_message(client):
+    zeros = inputs(np.zeros((500, 6, 100), np.float32))
+    with pytest.raises(InferenceServerException, match="RESOURCE_EXHAUSTED"):
+        client.infer("motion", zeros, headers=KEY, compression_algorithm="gzip")
+
+
+def test_a_message_that_never_comes_is_given_up(tmp_path):
+    done, port = threading.Event(), free_ports(1)
+    flags = ["--store", tmp_path, "--workers", 1, "--grpc-port", port, "--timeout", 0.3]
+    with running("serve", *flags), grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        infer = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
+        try:
+            code, details = refusal(infer, iter(done.wait, True), timeout=60, wait_for_ready=True)
+        finally:
+            done.set()
+    assert code == "DEADLINE_EXCEEDED" and "--timeout" in details
 
 
 def test_only_probes_need_no_key_and_none_works_without_tls(served, channel):

@@ -100,9 +100,13 @@ def test_sagemaker_is_healthy_only_with_one_model_to_answer(store, tmp_path, dig
         assert requests.get(f"{url}/ping").status_code == invoke().status_code == 503
         add("digits")
         eventually(lambda: requests.get(f"{url}/ping").ok)
+        assert requests.get(f"{url}/ping").content == b""
         assert_same(invoke().json(), digits.predict(PNG))
         assert len(invoke(attributes="trace=c000b4f9&top_k=2").json()) == 2
         assert invoke(b"nonsense").status_code == 400
+        # A batch job asks for these, which are optional, and sends its files in chunks.
+        assert requests.get(f"{url}/execution-parameters").status_code == 404
+        assert_same(invoke(iter([PNG[:50], PNG[50:]])).json(), digits.predict(PNG))
         add("motion")
         eventually(lambda: requests.get(f"{url}/ping").status_code == 503)
         assert "CONVSERVE_MODEL" in invoke().json()["message"]

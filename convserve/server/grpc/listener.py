@@ -21,6 +21,7 @@ from convserve.server.grpc.messages import MESSAGES
 from convserve.server.grpc.methods import SERVICES, V2_MODEL, Method
 from convserve.server.http.access import Access
 from convserve.server.http.app import NO_ROUTE, App, Call
+from convserve.server.http.connection import IDLE_TIMEOUTS
 from convserve.server.http.listener import DRAIN_SECONDS
 from convserve.server.http.replies import Reply
 from convserve.server.http.routes import Route
@@ -32,17 +33,24 @@ CODES = {
     401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     501: grpc.StatusCode.UNIMPLEMENTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
 LONGEST_DETAILS = 600  # characters. Escaped, they stay within the 8 kB of metadata that a client accepts.
 LONGEST_NAME = 200
+LARGEST_OPTION = 2**31 - 1
 MODEL_VERSION = re.compile(rb"x-model-version: ([!-~]+)")
 ROUTES = [
     Route("POST", f"{V2_MODEL}/infer", inference.infer, takes="Inputs"),
     Route("POST", "/predictions/{name}[/{version}]", inference.GrpcPrediction.submit, takes="Data"),
 ]
+
+
+class SlowMessageError(ConvserveError):
+    status = 408
+    type = "RequestTimeoutException"
 
 
 class Exchange(asyncio.Future[tuple[Reply, bytes]]):
@@ -66,7 +74,8 @@ class GrpcListener:
         settings = self._app.settings
         self._server = grpc.aio.server(
             options=[
-                ("grpc.max_receive_message_length", min(settings.limits.max_body_bytes, 2**31 - 1)),
+                ("grpc.max_receive_message_length", min(settings.limits.max_body_bytes, LARGEST_OPTION)),
+                ("grpc.max_connection_idle_ms", int(min(1000 * IDLE_TIMEOUTS * settings.timeout, LARGEST_OPTION))),
                 ("grpc.so_reuseport", 1),  # Each worker listens, and the kernel spreads the connections.
                 ("grpc.enable_channelz", 0),
             ]
@@ -97,7 +106,7 @@ class GrpcListener:
         request = GrpcRequest(unrouted, headers, b"", exchange, perf_counter())
         try:
             self._app.access.check(headers, needs_key=not method.is_open)
-            self._read(method, request, b"" if method.is_open else await context.read())
+            self._read(method, request, b"" if method.is_open else await self._receive(context))
         except ConvserveError as error:
             request.respond(error)
         else:
@@ -109,6 +118,14 @@ class GrpcListener:
         context.set_code(CODES.get(reply.status, grpc.StatusCode.INTERNAL))
         context.set_details(_details(reply))
         return b""
+
+    async def _receive(self, context: Any) -> object:
+        """grpcio does not tell how much has arrived, so a large message gets no more time than a small one."""
+        try:
+            async with asyncio.timeout(self._app.settings.timeout):
+                return await context.read()
+        except TimeoutError:
+            raise SlowMessageError("The message did not arrive within the server's --timeout.") from None
 
     def _read(self, method: Method, request: GrpcRequest, body: object) -> None:
         if not isinstance(body, bytes):  # grpcio has refused it, and told the client so.

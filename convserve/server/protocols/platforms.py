@@ -11,7 +11,7 @@ from convserve.items import Item
 from convserve.predictor import Predictor
 from convserve.reading.json_text import parse_request_json
 from convserve.server.http.app import Call, Request
-from convserve.server.http.replies import Reply, json_reply
+from convserve.server.http.replies import Reply
 from convserve.server.http.routes import Route
 from convserve.server.platforms import on_sagemaker, vertex_routes
 from convserve.server.protocols import Service, kserve
@@ -50,7 +50,7 @@ async def health(model: str | None, service: Service, request: Request) -> Reply
         await kserve.model_ready(service, request)
     except ConvserveError as error:
         raise UnavailableError(str(error)) from None
-    return json_reply({"status": "Healthy"})
+    return Reply(200, b"")  # SageMaker's batch jobs wait for an empty body.
 
 
 def _only_model(service: Service) -> str:
