@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import requests
 from buckets import proxy
-from support import WALKING, assert_same, eventually, running
+from support import SAMPLES, WALKING, assert_same, eventually, running
 
 import convserve
 from convserve.errors import BundleError, InputError, StoreWriteError
@@ -40,6 +40,8 @@ def test_commands_use_the_bucket(cli, uri, bucket, publish, motion, monkeypatch)
     listed = [line.split()[:2] for line in cli("models")[1].splitlines()[1:]]
     assert listed == [["motion:1", "pinned"], ["motion:2", "signal"], ["signal:1", "signal"]]
     assert cli("promote", "motion:2", "--share", "5%")[0] == 0 and Store(uri).default("motion").trial.share == 0.05
+    assert cli("promote", "motion:2", "--shadow")[0] == 0 and Store(uri).default("motion").trial.share == 0
+    assert "%" in cli("evaluate", "motion", SAMPLES / "BasicMotions_TEST.ts")[1] and cli("inspect", "motion")[0] == 0
     assert_same(json.loads(cli("predict", "motion", WALKING)[1])["probabilities"], motion.predict(WALKING))
     assert cli("score", "motion", WALKING, "--output", "scores.csv")[0] == cli("archive", "motion")[0] == 0
     assert {path.name for path in Path().iterdir()} == {"cache", "scores.csv", "motion.mar"}
@@ -100,17 +102,23 @@ def test_a_server_follows_the_default_and_outlasts_an_outage(bucket, publish, mo
 
     with ExitStack() as link:
         uri = bucket.uri("models", link.enter_context(proxy(bucket.port, lambda method, target: None)))
-        with running("serve", "--store", uri, "--workers", 1) as server:
+        with running("serve", "--store", uri, "--workers", 1, env={"CONVSERVE_MANAGEMENT_KEY": "boss"}) as server:
             publish(uri)
             eventually(lambda: requests.post(f"{server.url}/predictions/motion", WALKING.read_bytes()).ok)
             assert version(server) == "1"
             publish(uri)
             eventually(lambda: version(server) == "2")
+            for wanted in "12":  # The switch holds from the reply on.
+                route = f"http://127.0.0.1:{server.port + 1}/models/motion/{wanted}/set-default"
+                assert requests.put(route, headers={"Authorization": "Bearer boss"}).ok and version(server) == wanted
+            Store(uri).start_trial(Store(uri).open("motion", "1"), 0.5)
+            eventually(lambda: version(server) == "1")
             link.close()
             eventually(lambda: "local copy serves" in server.output())
-            assert version(server) == "2" and "hu/sh" not in server.output()
+            eventually(lambda: version(server) == "2")
+            assert "hu/sh" not in server.output()
     with running("serve", "--store", uri, "--workers", 1) as restarted:
-        assert version(restarted) == "2"
+        eventually(lambda: version(restarted) == "2"), eventually(lambda: version(restarted) == "1")
     with pytest.raises(BundleError, match="Cannot read the store"):  # Only a server makes do with the copy.
         convserve.load("motion", uri)
 
