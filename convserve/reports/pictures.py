@@ -4,8 +4,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from convserve.items import Array
+from convserve.reports.plots import LINE_COLOURS
 
-LINE_COLOURS = ("#2563eb", "#dc2626", "#059669", "#d97706", "#7c3aed", "#0891b2", "#db2777", "#4b5563")
 NEGATIVE, POSITIVE = np.array([37, 99, 235]), np.array([220, 38, 38])
 
 

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 from torch.utils.tensorboard import SummaryWriter
 
+from convserve.reports.page import AT_EPOCHS
 from convserve.reports.pictures import feature_maps, picture
 
 from ..networks.layers import ACTIVATIONS
@@ -39,6 +40,7 @@ def watch(
 
         def record(name: str, value: float) -> None:
             curves.setdefault(name, []).append(round(value, 4))
+            curves.setdefault(name + AT_EPOCHS, []).append(round(step / trainer.batches, 4))
             board.add_scalar(name, value, step)
 
         steps_per_point = max(1, trainer.epochs * trainer.batches // CURVE_POINTS)
