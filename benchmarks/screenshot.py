@@ -24,5 +24,5 @@ if __name__ == "__main__":
                 page.mouse.down()
         page.mouse.up()
         page.wait_for_timeout(1500)
-        expect(page.locator("#best")).to_have_text("3")
+        expect(page.locator(".best")).to_have_text("3")
         page.screenshot(path="docs/images/playground.png")

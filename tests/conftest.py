@@ -97,8 +97,9 @@ def browser():
 
     require("chromium")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    devices = ["--host-resolver-rules=MAP *.test 127.0.0.1", "--no-proxy-server", "--use-fake-device-for-media-stream"]
     with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        yield driver.chromium.launch(executable_path=shutil.which("chromium"), args=[*quiet, *devices])
 
 
 @pytest.fixture(params=["server", "torchserve"])

@@ -36,6 +36,7 @@ class Query(Payload):
     explains = False
     top_k = TOP_K
     is_plain = True  # Its entries are the usual rankings, which are made for a whole batch at once.
+    is_traffic = True  # Metrics count its answers, and watchers see them.
     only_sample: int | None = None  # If it is set, this one of the input's samples or windows is explained alone.
     items: list[Item]
 
@@ -138,8 +139,8 @@ class BundleModel(Model):
             samples = [item.value for item in part]
             answers = self.predictor.run(samples)
             entries += query.entries(answers)
-            metrics.batches.append((self.key, answers))
-            if self.watchers:
+            if query.is_traffic:
+                metrics.batches.append((self.key, answers))
                 self._show(Answered(self.predictor, [chunk], [part], samples, answers, query.size))
         for item in good:
             item.value = None
@@ -155,7 +156,8 @@ class BundleModel(Model):
         if query.only_sample is not None:
             prepared = [one_of(prepared, query.only_sample)]
         entries = self.predictor.explain_items(prepared)
-        metrics.batches.append((self.key, self.predictor.run([item.value for item in prepared if not item.error])))
+        if query.is_traffic:
+            metrics.batches.append((self.key, self.predictor.run([item.value for item in prepared if not item.error])))
         return query.write(prepared, entries)
 
 

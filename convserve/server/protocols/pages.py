@@ -8,16 +8,20 @@ import orjson
 from convserve.server.http.app import Request
 from convserve.server.http.replies import Reply, json_reply
 from convserve.server.http.routes import Route
-from convserve.server.protocols import Service, kserve, openapi, torchserve
+from convserve.server.protocols import Service, kserve, openapi, platforms, repository, torchserve
+from convserve.server.protocols.overview import Overview
 from convserve.store.manifest import EXAMPLES
 
 TYPES = {"html": b"text/html; charset=utf-8", "js": b"text/javascript", "css": b"text/css", "svg": b"image/svg+xml"}
 VARY = b"vary: accept\r\n"
 POLICY = b"default-src 'self'; img-src 'self' blob:; media-src blob:; frame-ancestors 'none'"
 HEADERS = b"content-security-policy: %s\r\n%s" % (POLICY, VARY)
+STATIC = resources.files("convserve.server") / "static"
 FILES = {
-    file.name: Reply(200, file.read_bytes(), HEADERS, TYPES[file.name.rpartition(".")[2]])
-    for file in (resources.files("convserve.server") / "static").iterdir()
+    folder + file.name: Reply(200, file.read_bytes(), HEADERS, TYPES[file.name.rpartition(".")[2]])
+    for folder in ("", "playground/")
+    for file in (STATIC / folder).iterdir()
+    if file.is_file()
 }
 BROWSER = b"application/xhtml+xml"  # Java's client accepts text/html too.
 
@@ -30,7 +34,13 @@ def home(service: Service, request: Request) -> Reply:
 
 def api_description(service: Service, request: Request) -> Reply:
     bundles = [model.bundle for _, model in sorted(service.catalog.defaults.items())]
-    return json_reply(openapi.document([*torchserve.ROUTES, *kserve.ROUTES], bundles))
+    routes = [*torchserve.ROUTES, *kserve.ROUTES, *repository.ROUTES, *platforms.routes(None)]
+    return json_reply(openapi.document(routes, bundles, service.catalog.versions))
+
+
+def model_names(service: Service, request: Request) -> Reply:
+    """Unlike KServe's list, this has only the models that have a card."""
+    return json_reply({"models": sorted(service.catalog.defaults)})
 
 
 async def model_card(service: Service, request: Request) -> Reply:
@@ -39,13 +49,21 @@ async def model_card(service: Service, request: Request) -> Reply:
     examples = b"[]"
     if EXAMPLES in manifest.files:
         examples = await service.catalog.reads.run(f"{bundle}/{EXAMPLES}", partial(bundle.read, EXAMPLES))
+    default = service.catalog.defaults.get(bundle.name)
     card = {
+        "name": bundle.name,
         "version": bundle.version,
         "versions": service.catalog.versions[bundle.name],
-        "takes": manifest.input.describe(),
+        "default": default and default.bundle.version,
+        "takes": openapi.what_it_takes(manifest.input),
+        "most_bytes": model.predictor.limits.max_body_bytes,
         "input": manifest.input.model_dump(),
         "labels": manifest.labels,
         "accuracy": manifest.metrics.get("validation_accuracy"),
+        "accuracy_low": manifest.metrics.get("validation_accuracy_low"),
+        "accuracy_high": manifest.metrics.get("validation_accuracy_high"),
+        "holds_for": manifest.training.get("holds_for"),
+        "tells_unfamiliar": manifest.tells_unfamiliar,
         "agreement": manifest.metrics.get("quantized_agreement"),
         "measured_on": manifest.training.get("validation_samples"),
         "examples": orjson.loads(examples),
@@ -62,7 +80,9 @@ ROUTES = [
     Route("OPTIONS", "/", api_description),
     Route("GET", "/openapi.json", api_description),
     Route("GET", "/api-description", api_description),
+    Route("GET", "/playground", model_names),
     Route("GET", "/playground/{name}[/{version}]", model_card),
+    Route("POST", "/playground/{name}[/{version}]", Overview.submit, takes="Data"),
     _file_route("/docs", "docs.html"),
     _file_route("/favicon.ico", "icon.svg"),
     *(_file_route(f"/static/{file}", file) for file in FILES if not file.endswith(".html")),

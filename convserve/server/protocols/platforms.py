@@ -81,7 +81,7 @@ def _for_model(call: Call, reference: str) -> Call:
 def routes(model: str | None) -> list[Route]:
     """They come before the other routes, since a platform may choose any path."""
     predict, is_ready = partial(invoke, Prediction, model), partial(health, model)
-    found = [Route("POST", "/invocations", predict, takes="Data", options=" ".join(OPTIONS))]
+    found = [Route("POST", "/invocations", predict, "Predict, as in SageMaker", "Data", "Answer", " ".join(OPTIONS))]
     if on_sagemaker():
         found.append(Route("GET POST", "/ping", is_ready, is_open=True))
     predict_path, health_path = vertex_routes()

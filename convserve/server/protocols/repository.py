@@ -56,5 +56,5 @@ def _versions(service: Service) -> Iterator[tuple[str, str, str]]:
 ROUTES = [
     Route("POST", "/v2/repository/index", index),
     Route("GET", "/v2/models/stats", statistics),
-    Route("GET", f"{kserve.V2}/stats", statistics),
+    Route("GET", f"{kserve.V2}/stats", statistics, "Counts and times, as in Triton"),
 ]

@@ -76,6 +76,7 @@ class Explanation(Prediction):
         super().__init__(request, model)
         if "sample" in request.call.options:
             self.only_sample = _whole_number("sample", request.call.options["sample"][-1], least=0)
+            self.is_traffic = False  # It is a second look at what was answered before.
 
 
 def _whole_number(option: str, text: str, least: int) -> int:

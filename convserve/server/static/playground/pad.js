@@ -19,13 +19,22 @@ export class Pad {
       onChange();
     };
     canvas.addEventListener("pointerdown", (event) => {
-      if (!event.isPrimary || event.button) return;
+      if (!event.isPrimary || event.button || !this.takesDrawing) return;
       if (this.#holdsImage) this.clear();
       canvas.setPointerCapture(event.pointerId);
       draw(event);
     });
     canvas.addEventListener("pointermove", (event) => last && event.isPrimary && draw(event));
     canvas.addEventListener("lostpointercapture", () => (last = null));
+  }
+
+  get takesDrawing() {
+    return this.#canvas.classList.contains("drawable");
+  }
+
+  /** Otherwise a finger scrolls the page, as over any picture. */
+  set takesDrawing(isOn) {
+    this.#canvas.classList.toggle("drawable", isOn);
   }
 
   /** Paper like that of the model's training images. */
@@ -36,10 +45,10 @@ export class Pad {
   clear() {
     this.#holdsImage = false;
     this.#context.fillStyle = this.#paper;
-    this.#context.fillRect(0, 0, this.#canvas.width, this.#canvas.height);
+    this.#context[this.takesDrawing ? "fillRect" : "clearRect"](0, 0, this.#canvas.width, this.#canvas.height);
   }
 
-  /** Only for the eye: the server gets the file's own bytes, and reads formats that a browser cannot. */
+  /** The next stroke begins on a clean sheet. */
   show(image) {
     this.clear();
     this.#holdsImage = true;
@@ -51,8 +60,9 @@ export class Pad {
     this.#context.drawImage(image, (side - width) / 2, (side - height) / 2, width, height);
   }
 
-  png() {
-    return new Promise((resolve) => this.#canvas.toBlob(resolve));
+  /** Unlike this, `toBlob` waits until the browser is idle, which can take a second. */
+  base64Png() {
+    return this.#canvas.toDataURL("image/png").split(",")[1];
   }
 
   #line(from, to) {

@@ -3,7 +3,7 @@
 const FRAME = 512; // steps in each column's transform
 const RANGE = 70; // decibels from the loudest colour to the background
 const LARGEST_BYTES = 50_000_000;
-const [WIDTH, HEIGHT, LEFT, BOTTOM] = [720, 360, 84, 32];
+const [WIDTH, HEIGHT, LEFT, BOTTOM] = [720, 360, 104, 36];
 
 export class Sound {
   constructor(player, canvas) {
@@ -11,18 +11,18 @@ export class Sound {
   }
 
   /** Resolves to nothing for a file that is no sound. */
-  static async decode(file, rate) {
-    if (file.size > LARGEST_BYTES) return null;
+  static async decode(bytes, rate) {
+    if (bytes.length > LARGEST_BYTES) return null;
     const context = new OfflineAudioContext(1, 1, Math.min(96_000, Math.max(8000, rate ?? 16_000)));
-    return context.decodeAudioData(await file.arrayBuffer()).catch(() => null);
+    return context.decodeAudioData(bytes.slice().buffer).catch(() => null);
   }
 
-  show(file, decoded) {
+  show(bytes, decoded) {
     this.player.pause();
     URL.revokeObjectURL(this.player.src);
     this.player.parentElement.hidden = !decoded;
     if (!decoded) return;
-    this.player.src = URL.createObjectURL(file);
+    this.player.src = URL.createObjectURL(new Blob([bytes]));
     drawSpectrogram(this.canvas, decoded);
   }
 }
@@ -42,11 +42,11 @@ function drawSpectrogram(canvas, decoded) {
   Object.assign(canvas, { width: WIDTH, height: HEIGHT });
   const context = canvas.getContext("2d");
   context.putImageData(picture, LEFT, 0);
-  Object.assign(context, { fillStyle: getComputedStyle(canvas).color, font: "21px system-ui" });
+  Object.assign(context, { fillStyle: "#7b8698", font: "26px system-ui" });
   context.fillText("0 s", LEFT, HEIGHT - 6);
   context.textAlign = "right";
   context.fillText(`${Number(decoded.duration.toPrecision(3))} s`, WIDTH, HEIGHT - 6);
-  context.fillText(`${Number((decoded.sampleRate / 2000).toPrecision(2))} kHz`, LEFT - 8, 20);
+  context.fillText(`${Number((decoded.sampleRate / 2000).toPrecision(2))} kHz`, LEFT - 8, 24);
   context.fillText("0", LEFT - 8, height);
 }
 
