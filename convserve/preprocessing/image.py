@@ -97,12 +97,15 @@ class ImagePreprocessor(Preprocessor):
     def _together(self, values: list[Any]) -> dict[int, Sample]:
         if not self._takes_own_size_as_is or self._size[0] * self._size[1] > LARGEST_TOGETHER:
             return {}
+        places, pixels = self._plain_pngs(values)
+        return dict(zip(places, _of_bytes(pixels), strict=True)) if places else super()._together(values)
+
+    def _plain_pngs(self, values: list[Any]) -> tuple[list[int], Array]:
+        """Return which values are plain PNGs of the model's size and colours, and their pixels."""
         form = self._mode, self._size
         files = {at: file for at, file in enumerate(values) if type(file) is ImageFile and file.plain_png == form}
-        if not files:
-            return super()._together(values)
-        pixels = decode_together(list(files.values()), *form)
-        return {} if pixels is None else dict(zip(files, _of_bytes(pixels), strict=True))
+        pixels = decode_together(list(files.values()), *form) if files else None
+        return ([], np.empty(0)) if pixels is None else (list(files), pixels)
 
 
 def _of_bytes(pixels: Array) -> Sample:

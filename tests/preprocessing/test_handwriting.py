@@ -6,6 +6,7 @@ from PIL import Image, ImageDraw, ImageOps
 from support import SEVEN, best, encoded, tensor
 
 from convserve.errors import InputError
+from convserve.preprocessing import paper
 from convserve.preprocessing.morphology import dilate, pieces
 
 STROKES = {
@@ -75,10 +76,23 @@ def test_any_image_gives_a_tensor_or_a_refusal(digits, seed, height, width, dens
 @given(st.integers(0, 999), st.integers(0, 12))
 def test_dilation_is_a_running_maximum(seed, reach):
     row = np.random.default_rng(seed).integers(0, 255, (1, 30))
-    assert dilate(row, reach, 1)[0].tolist() == [row[0, max(0, i - reach) : i + reach + 1].max() for i in range(30)]
+    assert dilate(row, 0, reach)[0].tolist() == [row[0, max(0, i - reach) : i + reach + 1].max() for i in range(30)]
 
 
 def test_pieces_join_across_corners():
     owner, boxes = pieces(np.array([[1, 0, 1, 0, 1], [0, 1, 0, 0, 1], [0, 0, 0, 0, 0], [1, 1, 0, 0, 0]], bool))
     assert owner.tolist() == [0, 0, 1, 0, 1, 2, 2]
     assert boxes.tolist() == [[0, 0, 2, 3], [0, 4, 2, 5], [3, 0, 4, 2]]
+
+
+@given(st.integers(0, 999), st.sampled_from([(255, 0), (0, 255), (240, 30), (128, 200)]), st.integers(1, 70))
+def test_a_drawing_is_read_as_paper_would_be(seed, tones, pen):
+    random = np.random.default_rng(seed)
+    drawing = Image.new("L", random.integers(70, 200, 2).tolist(), tones[0])
+    ImageDraw.Draw(drawing).line((random.uniform(0.25, 0.75, (4, 2)) * drawing.size).ravel().tolist(), tones[1], pen)
+    page, reach = np.asarray(drawing), max(drawing.size) // 7
+    usual = paper._local_medians(page)
+    if (ink := paper._off_a_canvas(page, usual, reach)) is not None:
+        assert np.array_equal(ink, paper._off_paper(page, usual, reach, 0))
+    else:
+        assert pen > 8

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from PIL import Image
-from support import COLOUR, GREY, SIGNAL, encoded, tensor
+from PIL import Image, ImageDraw
+from support import COLOUR, GREY, SEVEN, SIGNAL, encoded, tensor
 
 from convserve import InputError
 from convserve.items import Item
@@ -39,6 +39,19 @@ def test_pngs_decoded_together(contract, seed, count):
     files = [*map(encoded, pictures), encoded(pictures[0][1:]), encoded(pictures[0], "BMP")]
     fitted = assert_as_prepared_singly(opened(files), contract)
     assert fitted == [True] * count + [False, False]
+
+
+@given(st.integers(0, 10**6))
+def test_small_handwriting_cropped_together(seed):
+    random, pages = np.random.default_rng(seed), []
+    for strokes, margin in [(1, 4), (0, 4), (2, 4), (1, 0), (1, 12), (1, 4)]:
+        pages.append(Image.new("L", (28, 28)))
+        for ends in random.uniform(margin, 28 - margin, (strokes, 6)).tolist():
+            ImageDraw.Draw(pages[-1]).line(ends, int(random.integers(5, 256)), int(random.integers(1, 4)))
+    pages[-1] = pages[-1].resize((14, 14)).resize((28, 28), Image.Resampling.BILINEAR)
+    files = opened([*(encoded(np.asarray(page)) for page in pages), SEVEN.read_bytes()])
+    is_together = assert_as_prepared_singly(files, GREY.model_copy(update={"handwriting": True}))
+    assert is_together[-1] and not is_together[1]
 
 
 @given(st.integers(41, 300), st.integers(1, 255))
