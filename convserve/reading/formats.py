@@ -29,6 +29,7 @@ from convserve.reading.recordings.ts import read_ts
 from convserve.reading.tables.binary import read_parquet
 from convserve.reading.tables.delimited import read_delimited
 from convserve.reading.tables.layout import with_columns_of
+from convserve.reading.tables.plain import read_plain
 from convserve.reading.tables.rows import read_table
 from convserve.reading.tables.table import Table
 
@@ -177,6 +178,8 @@ def _parts_of_bytes(content: bytes, item: Item, options: ReadOptions) -> Iterabl
     if len(content) > options.limits.max_body_bytes:
         options.limits.check("max_body_bytes", len(content), "bytes")
     format = format_of(content, item.id)
+    if format is TEXT and (signal := read_plain(content, item, options)):
+        return signal
     if format is TEXT and (not content or content.isspace()):
         raise unusable("an empty body" if options.is_request else "an empty file", options)
     if format is TEXT and item.id.lower().endswith(SUFFIXES):

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from convserve.errors import InputError
+from convserve.items import Array
 from convserve.limits import Limits
 from convserve.store.contract import Columns, ImageContract, RowMeaning, SignalContract
 
@@ -62,6 +63,11 @@ class ReadOptions:
             return {}
         may_lack_its_channel = contract.shape[0] == 1 and not getattr(contract, "variable_length", None)
         return {contract.shape: False} | ({contract.shape[1:]: True} if may_lack_its_channel else {})
+
+    @cached_property
+    def known_headers(self) -> dict[tuple[bytes, int, bool], Array | slice | None]:
+        """`tables/plain.py` remembers here which columns a header stands for."""
+        return {}
 
     @classmethod
     def for_model(cls, contract: ImageContract | SignalContract, labels: tuple[str, ...], **more: Any) -> "ReadOptions":

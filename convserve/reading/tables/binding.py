@@ -24,6 +24,8 @@ from convserve.reading.tables.names import (
 from convserve.reading.tables.table import Table
 from convserve.store.contract import Column, Columns, ImageContract, RowMeaning
 
+RISING_ROWS = 8  # Fewer values may rise by chance.
+
 
 def bind_layout(table: Table, options: ReadOptions, needs_label: bool, source: str) -> Layout:
     stored = options.columns
@@ -74,7 +76,7 @@ def _in_numbered_order(table: Table, features: list[int]) -> list[int]:
 
 def _check_first_feature(table: Table, layout: Layout) -> None:
     """Without a header, an index or a clock could pass for the first value of each row."""
-    if table.names or len(layout.features) < 2 or len(table.head.cells) < 8:
+    if table.names or len(layout.features) < 2 or len(table.head.cells) < RISING_ROWS:
         return
     with np.errstate(invalid="ignore"):
         steps = np.diff(numbers(table.head.cells[:200, layout.features[:2]], table.decimal_comma), axis=0)
