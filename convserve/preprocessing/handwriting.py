@@ -99,7 +99,9 @@ def _crop_to_character(ink: Array) -> Array:
 
 def _of_the_character(ink: Array, mask: Array, owner: Array, boxes: Array) -> Array:
     """Choose the main stroke and the pieces that belong to it, but no speck and no mark along the edges."""
-    from_top, from_left = (np.minimum(1, 8 * np.minimum(np.arange(1, n + 1), np.arange(n, 0, -1)) / n) for n in ink.shape)
+    from_top, from_left = (
+        np.minimum(1, 8 * np.minimum(np.arange(1, n + 1), np.arange(n, 0, -1)) / n) for n in ink.shape
+    )
     rows, columns = np.divmod(np.flatnonzero(mask), ink.shape[1])
     mass = np.bincount(owner, ink[mask] * (from_top[rows] * from_left[columns]) ** 2)
     top, left, bottom, right = boxes.T
