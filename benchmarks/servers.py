@@ -15,6 +15,7 @@ import psutil
 
 HERE = Path(__file__).parent
 CORES = sorted(os.sched_getaffinity(0))
+QUIET_LOG = '<Configuration><Loggers><Root level="off"/></Loggers></Configuration>'
 
 
 def _free_ports():
@@ -49,6 +50,18 @@ def started(arguments, folder: Path, cores=CORES[:1]):
             signal_all(members, "resume")
             process.terminate()
             signal_all(psutil.wait_procs(members, timeout=2)[1], "kill")
+
+
+def torchserve_arguments(folder: Path, port: int, properties=(), is_quiet=False) -> list:
+    """For Python to run the real TorchServe on five ports, with every archive in the folder."""
+    apis = ["inference", "management", "metrics"]
+    lines = [f"{api}_address=http://127.0.0.1:{port + offset}" for offset, api in enumerate(apis)]
+    lines += [f"grpc_inference_port={port + 3}", f"grpc_management_port={port + 4}", "number_of_gpu=0", *properties]
+    (folder / "config.properties").write_text("\n".join(lines))
+    (folder / "log.xml").write_text(QUIET_LOG)
+    command = ["-m", "ts.model_server", "--start", "--foreground", "--ncs", "--disable-token-auth", "--models", "all"]
+    command += ["--model-store", folder, "--ts-config", folder / "config.properties"]
+    return command + ["--log-config", folder / "log.xml"] * is_quiet
 
 
 def signal_all(processes, action: str) -> None:

@@ -21,7 +21,7 @@ import numpy as np
 import convserve
 
 from .chart import draw
-from .servers import HERE, PORTS, post, signal_all, started, wrk
+from .servers import HERE, PORTS, post, signal_all, started, torchserve_arguments, wrk
 from .workloads import PAYLOADS, STORE, made, models, payloads, print_table, spread
 
 WORK = {
@@ -40,7 +40,6 @@ from ts.torch_handler.image_classifier import ImageClassifier
 class Digits(ImageClassifier):
     image_processing = transforms.ToTensor()
 """
-QUIET_LOG = '<Configuration><Loggers><Root level="off"/></Loggers></Configuration>'
 
 
 def write_archive(path: Path, model: str, batch: int | None) -> None:
@@ -65,14 +64,7 @@ def torchserve(home: Path, is_tuned: bool):
         write_archive(folder / f"{model}{batch}.mar", model, batch)
         url = f"http://127.0.0.1:{port}/predictions/{model}{batch}"
         targets.append((model, f"TorchServe, {'tuned' if is_tuned else 'stock'}", url))
-    lines = [
-        f"{api}_address=http://127.0.0.1:{port + i}" for i, api in enumerate(["inference", "management", "metrics"])
-    ]
-    lines += [f"grpc_inference_port={port + 3}", f"grpc_management_port={port + 4}", "number_of_gpu=0"]
-    (folder / "config.properties").write_text("\n".join(lines + ["disable_system_metrics=true"] * is_tuned))
-    (folder / "log.xml").write_text(QUIET_LOG)
-    command = ["-m", "ts.model_server", "--start", "--foreground", "--ncs", "--disable-token-auth", "--models", "all"]
-    return [*command, "--model-store", folder, *["--log-config", folder / "log.xml"] * is_tuned], folder, targets
+    return torchserve_arguments(folder, port, ["disable_system_metrics=true"] * is_tuned, is_tuned), folder, targets
 
 
 def servers(home: Path):

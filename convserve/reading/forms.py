@@ -12,6 +12,7 @@ from urllib.parse import unquote_to_bytes
 
 from convserve.errors import InputError
 from convserve.items import Item
+from convserve.limits import Limits
 from convserve.reading.options import ReadOptions
 
 FIELDS = ("data", "body", "file", "image")
@@ -24,14 +25,19 @@ class Part(NamedTuple):
     name: str
     is_file: bool
     content: bytes
+    content_type: str = ""
 
 
 def read_multipart(body: bytes, item: Item, options: ReadOptions) -> list[Item]:
+    return _items(multipart_parts(body, options.limits), item)
+
+
+def multipart_parts(body: bytes, limits: Limits) -> list[Part]:
     """The boundary is the body's first line, so a wrong or missing Content-Type does no harm."""
     first_line = body.lstrip(b"\r\n")[:80].partition(b"\n")[0]
     newline = b"\r\n" if first_line.endswith(b"\r") else b"\n"
     boundary = newline + first_line.rstrip()
-    options.limits.check("max_samples", body.count(boundary) - 100, "files")  # leaves room for plain fields
+    limits.check("max_samples", body.count(boundary) - 100, "files")  # leaves room for plain fields
     *sections, tail = body.split(boundary)
     if not tail.startswith(b"--") or not sections:
         raise InputError("The multipart body is cut short: its closing boundary is missing.")
@@ -41,13 +47,19 @@ def read_multipart(body: bytes, item: Item, options: ReadOptions) -> list[Item]:
         if not blank_line:
             raise InputError("A part of the multipart body has no empty line after its headers.")
         name = re.search(rb'(?i)[; ]name="?([^";\r\n]*)', headers[:4096])
-        parts.append(Part(name[1].decode("latin-1") if name else "", b"filename" in headers.lower(), content))
-    return _items(parts, item)
+        kind = re.search(rb"(?im)^content-type:[ \t]*([^;\s]*)", headers[:4096])
+        name_text, kind_text = (found[1].decode(errors="replace") if found else "" for found in (name, kind))
+        parts.append(Part(name_text, b"filename" in headers.lower(), content, kind_text))
+    return parts
 
 
 def read_urlencoded(body: bytes, item: Item, _: ReadOptions) -> list[Item]:
+    return _items(urlencoded_parts(body), item)
+
+
+def urlencoded_parts(body: bytes) -> list[Part]:
     fields = (field.partition(b"=") for field in body.split(b"&", 1000))
-    return _items([Part(name.decode("latin-1"), False, _unquote(value)) for name, _, value in fields], item)
+    return [Part(_unquote(name).decode(errors="replace"), False, _unquote(value)) for name, _, value in fields]
 
 
 def read_base64(text: bytes, item: Item, _: ReadOptions) -> list[Item]:

@@ -21,12 +21,14 @@ POSITIVE = validators.Number(gt=0)
 SIZE, PROBABILITY = validators.Number(gt=0, lt=1e9), validators.Number(gte=0, lte=1)
 PORT_VARIABLES = ["CONVSERVE_PORT", VERTEX_PORT, SAGEMAKER_PORT]
 PORT = validators.Number(gte=1, lte=65535)
+EXISTING = validators.Path(exists=True)
 ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://[a-z\d_.:\[\]-]+")
 
 ACCESS = section("Access", 1)
 LOAD = section("Load and logs", 2)
 KEEPING = section("Keeping inputs for the next model", 3)
-PLATFORMS = section("gRPC and platforms", 4)
+ARCHIVES = section("TorchServe archives", 4)
+PLATFORMS = section("gRPC and platforms", 5)
 
 
 def _check_origins(_: object, origins: tuple[str, ...]) -> None:
@@ -111,6 +113,10 @@ class Settings(CommonSettings):
     """No more is kept while the unreviewed files take this much."""
     unsure_below: Annotated[float, Parameter(env_var="CONVSERVE_UNSURE_BELOW", validator=PROBABILITY), KEEPING] = 0.8
     """An answer is unsure if its highest probability is below this."""
+    mar: Annotated[Path | None, Parameter(env_var="CONVSERVE_MAR", validator=EXISTING), ARCHIVES] = None
+    """A TorchServe archive, or a folder of them, to serve with its own handler. This runs the code in it."""
+    ts_config: Annotated[Path | None, Parameter(env_var="CONVSERVE_TS_CONFIG", validator=EXISTING), ARCHIVES] = None
+    """TorchServe's config.properties, for the archives in --mar."""
     grpc_port: Annotated[int | None, Parameter(env_var="CONVSERVE_GRPC_PORT", validator=PORT), PLATFORMS] = None
     """Also serve gRPC on this port: the Open Inference Protocol, and TorchServe's Predictions."""
     model: Annotated[str | None, Parameter(env_var="CONVSERVE_MODEL"), PLATFORMS] = None
@@ -119,6 +125,10 @@ class Settings(CommonSettings):
     def check(self) -> None:
         super().check()
         vertex_routes()
+        if self.ts_config and not self.mar:
+            raise ConvserveError("--ts-config needs --mar, the folder of archives, since nothing runs without it.")
+        if self.mar and not (find_spec("ts") and find_spec("yaml")):
+            raise missing_extra("--mar", "torchserve")
         if self.grpc_port:
             if not find_spec("grpc"):
                 raise missing_extra("--grpc-port", "grpc")

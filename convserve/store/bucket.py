@@ -152,7 +152,11 @@ class Bucket(Storage):
         if not self._is_away:
             # It has the shape of the server's log, which the store cannot import.
             line = {"time": round(time.time(), 3), "level": "error", "event": "store", "pid": os.getpid()}
-            print(json.dumps(line | {"reason": f"{problem} Its local copy serves meanwhile."}), file=sys.stderr, flush=True)
+            print(
+                json.dumps(line | {"reason": f"{problem} Its local copy serves meanwhile."}),
+                file=sys.stderr,
+                flush=True,
+            )
         self._fresh_until, self._is_away = time.monotonic() + RETRY_SECONDS, True
 
     def _adopt(self, tags: dict[str, str]) -> None:

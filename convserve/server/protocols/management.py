@@ -8,7 +8,11 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
+from typing import NamedTuple
+
+from prometheus_client import Metric
 
 from convserve.auth import MANAGEMENT_KEY, check_bearer, is_loopback, key_from
 from convserve.errors import (
@@ -24,7 +28,7 @@ from convserve.errors import (
     UnauthorizedError,
     shorten,
 )
-from convserve.limits import MAX_BATCH
+from convserve.limits import MAX_BATCH, Limits
 from convserve.reading.json_text import parse_json
 from convserve.server.http.access import Access
 from convserve.server.http.app import Request
@@ -44,7 +48,33 @@ STORE_URL = re.compile(r"([^:/]+?)(?:[:/]([^:/]+)|\.mar)?")
 ACCEPTED = json_reply({"status": "Processing worker updates..."}, 202)
 
 
+class Scaling(NamedTuple):
+    name: str
+    version: str | None
+    least: int
+    most: int
+    is_synchronous: bool
+
+    @classmethod
+    def of(cls, request: Request) -> "Scaling":
+        given = parameters(request)
+        least = _integer(given, "min_worker", 1)
+        most = _integer(given, "max_worker", least)
+        if most < least:
+            raise InputError("max_worker cannot be less than min_worker.")
+        if not 0 <= least <= MOST_WORKERS:
+            raise InputError(f"min_worker must be from 0 to {MOST_WORKERS}.")
+        version = request.call.version or given.get("model_version")
+        return cls(request.call.name, version, least, most, given.get("synchronous", "").lower() == "true")
+
+    def done(self) -> Reply:
+        version = f", version: {self.version}" if self.version else ""
+        return success(f"Workers scaled to {self.least} for model: {self.name}{version}")
+
+
 class Manager:
+    """It manages the store's models. With --mar, a subclass in handlers/hosting adds TorchServe archives."""
+
     def __init__(self, settings: Settings, pool: Pool) -> None:
         self.settings, self._pool = settings, pool
         self.observer = Observer(settings.access_log)
@@ -54,24 +84,40 @@ class Manager:
         self._reads = StoreReads()
         self._scales: dict[str, tuple[int, int]] = {}
 
+    async def start(self) -> None:
+        """Return once the models serve."""
+        await self._pool.resize(self._pool.usual_size)
+
+    async def stop(self) -> None:
+        """This is called once the workers have ended."""
+
+    async def urls(self) -> dict[str, str]:
+        """Return each model's name, and what it is registered from."""
+        return {name: name for name in await self._reads.run("", self._pool.registry.names)}
+
+    def own_metrics(self) -> list[Metric]:
+        """Return what no worker measures."""
+        return []
+
     async def metrics(self, request: Request) -> Reply:
         statuses = await self._pool.statuses()
         self._pool.counts.update(self.observer.take_counts())
-        families = set(request.call.options.get("name[]", prometheus.FAMILIES))
+        own = self.own_metrics()
+        families = set(request.call.options.get("name[]", [*prometheus.FAMILIES, *(family.name for family in own)]))
         try:
             self._access_to_labels.check(request.headers, needs_key=True)
         except UnauthorizedError:
             families -= prometheus.WITH_LABELS
-        text = prometheus.render(self._pool.counts, statuses, families)
+        text = prometheus.render(self._pool.counts, statuses, families, own)
         return Reply(200, text, b"", b"text/plain; version=0.0.4; charset=utf-8")
 
     async def list_models(self, request: Request) -> Reply:
-        given = _parameters(request)
-        names = await self._reads.run("", self._pool.registry.names)
+        given = parameters(request)
+        models = [{"modelName": name, "modelUrl": url} for name, url in sorted((await self.urls()).items())]
         limit, offset = _integer(given, "limit", PAGE), max(0, _integer(given, "next_page_token", 0))
         end = offset + (limit if 0 < limit <= PAGE else PAGE)
-        token = {"nextPageToken": str(end)} if end <= len(names) else {}
-        return json_reply({**token, "models": [{"modelName": name, "modelUrl": name} for name in names[offset:end]]})
+        token = {"nextPageToken": str(end)} if end <= len(models) else {}
+        return json_reply({**token, "models": models[offset:end]})
 
     async def describe(self, request: Request) -> Reply:
         name, version = request.call.name, request.call.version
@@ -90,15 +136,13 @@ class Manager:
         queued = sum(status.queued for status in statuses)
         least, most = self._scales.get(bundle.name, (pool.usual_size, pool.usual_size))
         workers = [
-            {
-                "id": str(9000 + slot),
-                "startTime": worker.started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-                "status": "READY" if worker.status and bundle.name in worker.status.served else "UNLOADING",
-                "memoryUsage": _resident_bytes(worker.process.pid),
-                "pid": worker.process.pid,
-                "gpu": on_gpu,
-                "gpuUsage": "N/A",
-            }
+            describe_worker(
+                slot,
+                worker.process.pid,
+                worker.started,
+                is_ready=bool(worker.status and bundle.name in worker.status.served),
+                on_gpu=on_gpu,
+            )
             for slot, worker in sorted(pool.workers.items())
         ]
         problem = next((status.problems[bundle.name] for status in statuses if bundle.name in status.problems), None)
@@ -124,14 +168,7 @@ class Manager:
         }
 
     async def register(self, request: Request) -> Reply:
-        given = _parameters(request)
-        if request.body.lstrip().startswith(b"{"):
-            body = parse_json(request.body, self.settings.limits)
-            if not isinstance(body, dict):
-                raise InputError("The body must be one JSON object.")
-            given = {name: str(value) for name, value in body.items() if value is not None} or given
-        if "url" not in given:
-            raise InputError("Parameter url is required: NAME or NAME:VERSION of a model in the store.")
+        given = registration(request, self.settings.limits)
         if not (reference := STORE_URL.fullmatch(given["url"])):
             raise ModelNotFoundError(f"{shorten(given['url'])} is not NAME or NAME:VERSION. Only the store is read.")
         registry = self._pool.registry
@@ -150,7 +187,7 @@ class Manager:
         if workers > 0 and given.get("synchronous", "true").lower() != "true":
             return ACCEPTED
         count = len(self._pool.workers)
-        return _status(f'Model "{bundle.name}" Version: {bundle.version} registered with {count} initial workers')
+        return success(f'Model "{bundle.name}" Version: {bundle.version} registered with {count} initial workers')
 
     async def unregister(self, request: Request) -> Reply:
         registry, name = self._pool.registry, request.call.name
@@ -159,7 +196,7 @@ class Manager:
         if is_last:
             self._scales.pop(name, None)
             await self._resize()
-        return _status(f'Model "{name}" unregistered')
+        return success(f'Model "{name}" unregistered')
 
     async def set_default(self, request: Request) -> Reply:
         bundle = await self._open(request.call.name, request.call.version)
@@ -171,26 +208,19 @@ class Manager:
                 raise ForbiddenError("The store is read-only, so its default cannot change from here.") from None
             raise
         await self._pool.tell(bundle.name)
-        return _status(f'Default version successfully updated for model "{bundle.name}" to "{bundle.version}"')
+        return default_updated(bundle.name, bundle.version)
 
     async def scale(self, request: Request) -> Reply | None:
-        given = _parameters(request)
-        name, version = request.call.name, request.call.version or given.get("model_version")
-        await self._open(name, version)
-        least = _integer(given, "min_worker", 1)
-        most = _integer(given, "max_worker", least)
-        if most < least:
-            raise InputError("max_worker cannot be less than min_worker.")
-        if not 0 <= least <= MOST_WORKERS:
-            raise InputError(f"min_worker must be from 0 to {MOST_WORKERS}.")
-        self._scales[name] = least, most
-        if given.get("synchronous", "").lower() != "true":
+        asked = Scaling.of(request)
+        await self._open(asked.name, asked.version)
+        self._scales[asked.name] = asked.least, asked.most
+        if not asked.is_synchronous:
             request.respond(ACCEPTED)
             with suppress(ConvserveError):  # The worker has logged why.
                 await self._resize()
             return None
         await self._resize()
-        return _status(f"Workers scaled to {least} for model: {name}{f', version: {version}' if version else ''}")
+        return asked.done()
 
     async def _resize(self) -> None:
         """Every worker serves every model, so the pool follows the model that asks for most."""
@@ -229,7 +259,12 @@ def _removable(registry: Registry, name: str, version: str | None) -> tuple[str,
     return version, len(versions) == 1
 
 
-def _changing(handler: Callable[[Manager, Request], Awaitable[Reply | None]]) -> Callable[[Manager, Request], object]:
+def _calling(method: str) -> Callable[[Manager, Request], Awaitable[Reply | None]]:
+    """The method is looked up in each call, so that a subclass's is found."""
+    return lambda manager, request: getattr(manager, method)(request)
+
+
+def _changing(method: str) -> Callable[[Manager, Request], object]:
     """Calls that change anything need the management key, and take turns."""
 
     async def guarded(manager: Manager, request: Request) -> Reply | None:
@@ -238,7 +273,7 @@ def _changing(handler: Callable[[Manager, Request], Awaitable[Reply | None]]) ->
             raise MethodNotAllowedError("GET", message)
         check_bearer(request.headers.get(b"authorization", b""), key, what="management key")
         async with manager.changing:
-            return await handler(manager, request)
+            return await _calling(method)(manager, request)
 
     return guarded
 
@@ -251,17 +286,30 @@ REGISTER_OPTIONS = (
 SCALE_OPTIONS = "min_worker max_worker model_version synchronous number_gpu timeout"
 ROUTES = [
     Route("GET", "/models", Manager.list_models, options="limit next_page_token"),
-    Route("POST", "/models", _changing(Manager.register), options=REGISTER_OPTIONS),
-    Route("GET", "/models/{name}[/{version}]", Manager.describe, options="customized"),
-    Route("PUT", "/models/{name}[/{version}]", _changing(Manager.scale), options=SCALE_OPTIONS),
-    Route("DELETE", "/models/{name}[/{version}]", _changing(Manager.unregister), options="synchronous timeout"),
-    Route("PUT", "/models/{name}/{version}/set-default", _changing(Manager.set_default)),
+    Route("POST", "/models", _changing("register"), options=REGISTER_OPTIONS),
+    Route("GET", "/models/{name}[/{version}]", _calling("describe"), options="customized"),
+    Route("PUT", "/models/{name}[/{version}]", _changing("scale"), options=SCALE_OPTIONS),
+    Route("DELETE", "/models/{name}[/{version}]", _changing("unregister"), options="synchronous timeout"),
+    Route("PUT", "/models/{name}/{version}/set-default", _changing("set_default")),
 ]
 METRICS_ROUTES = [Route("GET", "/metrics", Manager.metrics, is_open=True)]
 
 
-def _parameters(request: Request) -> dict[str, str]:
+def parameters(request: Request) -> dict[str, str]:
     return {name: values[-1] for name, values in request.call.options.items()}
+
+
+def registration(request: Request, limits: Limits) -> dict[str, str]:
+    """Return a register call's parameters, which a JSON body may hold instead."""
+    given = parameters(request)
+    if request.body.lstrip().startswith(b"{"):
+        body = parse_json(request.body, limits)
+        if not isinstance(body, dict):
+            raise InputError("The body must be one JSON object.")
+        given = {name: str(value) for name, value in body.items() if value is not None} or given
+    if "url" not in given:
+        raise InputError("Parameter url is required: NAME or NAME:VERSION of a model in the store, or a file in --mar.")
+    return given
 
 
 def _integer(given: dict[str, str], name: str, default: int) -> int:
@@ -269,8 +317,24 @@ def _integer(given: dict[str, str], name: str, default: int) -> int:
     return int(given[name]) if re.fullmatch(r"-?[0-9]{1,9}", given.get(name, "")) else default
 
 
-def _status(message: str) -> Reply:
+def success(message: str) -> Reply:
     return json_reply({"status": message})
+
+
+def default_updated(name: str, version: str) -> Reply:
+    return success(f'Default version successfully updated for model "{name}" to "{version}"')
+
+
+def describe_worker(slot: int, pid: int | None, started: datetime, is_ready: bool, on_gpu: bool) -> dict[str, object]:
+    return {
+        "id": str(9000 + slot),
+        "startTime": started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "status": "READY" if is_ready else "UNLOADING",
+        "memoryUsage": _resident_bytes(pid),
+        "pid": pid,
+        "gpu": on_gpu,
+        "gpuUsage": "N/A",
+    }
 
 
 def _resident_bytes(pid: int | None) -> int:

@@ -2,7 +2,7 @@
 
 import socket
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -46,11 +46,14 @@ Point = tuple[str, str, dict[str, str], float]
 """A family, a suffix such as _bucket, labels and a value. Points that differ only in value add up."""
 
 
-def render(counts: Mapping[Any, float], statuses: list[Status], only: set[str]) -> bytes:
+def render(counts: Mapping[Any, float], statuses: list[Status], only: set[str], own: Sequence[Metric] = ()) -> bytes:
+    """The supervisor's `own` metrics join those of the workers that have the same name."""
+    points = [(each.name, s.name.removeprefix(each.name), s.labels, s.value) for each in own for s in each.samples]
     totals: defaultdict[tuple[str, str, Any], float] = defaultdict(float)
-    for family, suffix, labels, value in [*_points(counts), *_gauges(statuses)]:
+    for family, suffix, labels, value in [*_points(counts), *_gauges(statuses), *points]:
         totals[family, suffix, tuple(labels.items())] += value
-    families = {name: Metric(name, text, kind) for name, (kind, text) in FAMILIES.items()}
+    families = {each.name: Metric(each.name, each.documentation, each.type) for each in own}
+    families |= {name: Metric(name, text, kind) for name, (kind, text) in FAMILIES.items()}
     for (family, suffix, labels), value in totals.items():
         families[family].add_sample(family + suffix, dict(labels), value)
     wanted = [metric for name, metric in families.items() if name in only]

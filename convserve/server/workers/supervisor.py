@@ -4,6 +4,8 @@ import asyncio
 import os
 import resource
 import signal
+from importlib import import_module
+from typing import cast
 
 import uvloop
 
@@ -47,7 +49,7 @@ async def _supervise(settings: Settings, pool: Pool, greeting: str) -> None:
     stop, hurry = asyncio.Event(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, lambda: (hurry if stop.is_set() else stop).set())
-    manager = management.Manager(settings, pool)
+    manager = _manager_class(settings)(settings, pool)
     ports = [
         (management.ROUTES, Access.to_management(settings), "This port serves /models."),
         (management.METRICS_ROUTES, Access.to_metrics(settings), "This port serves /metrics."),
@@ -56,7 +58,7 @@ async def _supervise(settings: Settings, pool: Pool, greeting: str) -> None:
     try:
         for offset, listener in enumerate(listeners, 1):
             await listener.start(settings.listen(offset))
-        serving = asyncio.create_task(_serve(settings, pool, greeting))
+        serving = asyncio.create_task(_serve(settings, pool, manager, greeting))
         serving.add_done_callback(lambda _: stop.set())
         await stop.wait()
         if serving.done():
@@ -65,18 +67,24 @@ async def _supervise(settings: Settings, pool: Pool, greeting: str) -> None:
         serving.cancel()
     finally:
         await pool.stop(hurry)
+        await manager.stop()
     await asyncio.gather(*(listener.drain() for listener in listeners))
     manager.observer.digest()
 
 
-async def _serve(settings: Settings, pool: Pool, greeting: str) -> None:
-    await pool.resize(pool.usual_size)
+def _manager_class(settings: Settings) -> type[management.Manager]:
+    if not settings.mar:
+        return management.Manager
+    return cast(type[management.Manager], import_module("convserve.handlers.hosting.management").ArchiveManager)
+
+
+async def _serve(settings: Settings, pool: Pool, manager: management.Manager, greeting: str) -> None:
+    await manager.start()
     status = (await pool.statuses())[0]
     if status.problems and not status.served and settings.device == "cuda":
         raise ConvserveError(next(iter(status.problems.values())))
-    models = (
-        ", ".join(sorted(status.served)) or f"no models yet (watching {Store(settings.store, outlast_outages=True)})"
-    )
+    names = sorted({*status.served, *pool.registry.archives})
+    models = ", ".join(names) or f"no models yet (watching {Store(settings.store, outlast_outages=True)})"
     workers = f"{pool.usual_size} worker{'s' * (pool.usual_size > 1)}"
     engines = "".join(f"; {engine}" for engine in sorted(set(status.engines.values())))
     grpc = f" gRPC is on port {settings.grpc_port}." if settings.grpc_port else ""
