@@ -70,7 +70,7 @@ def milliseconds(store: Path, files: list[Path]) -> dict[str, float]:
 
 
 def photo_table(sets: list[Path], seeds: list[int], flags: list[str]) -> None:
-    print(print("| Photos | Accuracy, % | By seed | Baseline, % | Seconds | ms an image | With decoding | Foretold |"))
+    print("| Photos | Accuracy, % | By seed | Baseline, % | Seconds | ms an image | With decoding | Foretold |")
     print("|---|---|---|---|---|---|---|---|")
     for data in sets:
         results, seconds = zip(*(measure(data, seed, flags, []) for seed in seeds), strict=True)

@@ -1,6 +1,7 @@
 """Everything that needs a GPU. `make gpu` runs these after the GPU benchmark."""
 
 import os
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,6 @@ import pytest
 import requests
 import torch
 from convserve.training import import_model, train
-from convserve.training.exporting import torchscript
 from support import SAMPLES, SEVEN, WALKING, assert_same, eventually, republish, require, rows_of, running
 
 import convserve
@@ -53,7 +53,8 @@ class Branching(torch.nn.Module):
 
 
 def test_a_model_that_cannot_be_recorded_still_runs_and_says_so(store, tmp_path):
-    (tmp_path / "m.pt").write_bytes(torchscript.chain(Branching()))
+    with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated.
+        torch.jit.script(Branching().eval()).save(tmp_path / "m.pt")
     import_model(tmp_path / "m.pt", "m", input_shape="1,8", store=tmp_path)
     gpu, cpu = (convserve.load("m", tmp_path, device=device) for device in ("cuda", "cpu"))
     assert gpu.engine.description.endswith("without CUDA graphs")

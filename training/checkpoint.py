@@ -14,16 +14,18 @@ import torch
 from pydantic import Field, JsonValue
 
 from convserve.errors import BundleError
-from convserve.store.contract import Contract, Stored
+from convserve.store.contract import Contract, Stored, omitted_if
 from convserve.store.manifest import checksum, read_stored
 from convserve.store.storage import write_durably
 
 from .networks.backbones import Backbone, features_of
+from .networks.familiarity import Familiarity, Knowledge
 from .networks.layers import Layer, build
 from .networks.network import Network
 
 DESCRIPTION = "checkpoint.json"
 PROOF_SAMPLES = "samples.npy"  # It lies apart, so that the checkpoint can be handed on without it.
+FAMILIARITY = "familiarity."
 Tensors = dict[str, torch.Tensor]
 
 
@@ -41,6 +43,7 @@ class Checkpoint(Stored):
     labels: tuple[str, ...]
     layers: tuple[Layer, ...] = ()
     backbone: Backbone | None = None  # in place of the layers
+    familiarity: Knowledge | None = omitted_if(None)
     training: dict[str, JsonValue]
     metrics: dict[str, float] = Field(default_factory=dict)
     curves: dict[str, list[float]] = Field(default_factory=dict)
@@ -95,7 +98,11 @@ def _lock(folder: Path, held: ExitStack) -> bool:
 
 def save(folder: Path, checkpoint: Checkpoint, network: Network, extras: Tensors) -> None:
     """The JSON names its tensors and is replaced last, so a kill at any moment leaves a whole checkpoint."""
-    content = to_safetensors(network.as_stored().state_dict(prefix="network.") | extras)
+    tensors = network.as_stored().state_dict(prefix="network.") | extras
+    if network.familiarity is not None:
+        tensors |= network.familiarity.state_dict(prefix=FAMILIARITY)
+        checkpoint = checkpoint.model_copy(update={"familiarity": network.familiarity.knowledge})
+    content = to_safetensors(tensors)
     backbone = features_of(network).backbone if network.is_pretrained else None
     checkpoint = checkpoint.model_copy(update={"tensors_checksum": checksum(content), "backbone": backbone})
     write_durably(folder / checkpoint.tensors_file, content)
@@ -119,4 +126,9 @@ def load(path: Path) -> tuple[Checkpoint, Network, Tensors]:
     network = backbone.build(len(checkpoint.labels)) if backbone else build(checkpoint.layers, checkpoint.input.shape)
     stored = network.as_stored()
     stored.load_state_dict({name: tensors.pop(f"network.{name}") for name in stored.state_dict()})
+    if checkpoint.familiarity:
+        own = {
+            name.removeprefix(FAMILIARITY): tensors.pop(name) for name in list(tensors) if name.startswith(FAMILIARITY)
+        }
+        network.familiarity = Familiarity.restored(checkpoint.familiarity, own).eval()
     return checkpoint, network, tensors

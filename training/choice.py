@@ -14,7 +14,7 @@ from .data.contracts import DEFAULT_SIDE_CAP, Inferred
 from .data.dataset import Dataset
 from .data.split import Split
 from .hub import UnreachableError
-from .learning.probes import choose_for_signals
+from .learning.probes import choose_for_one_class, choose_for_signals
 from .networks.presets import PRESETS, SOLVED
 from .options import Options
 
@@ -31,6 +31,8 @@ class Choice:
         self.options, self._console = options, console
         self.pretrained: Pretrained | None = None
         self.backbone_sides = (0, 0)
+        if options.one_class:
+            _check_suits_one_class(options)
         if options.arch and options.arch not in PRESETS:
             if options.layer_flags:
                 raise InputError(f"--{options.layer_flags[0]} shapes a network from scratch, not {options.arch}.")
@@ -48,6 +50,9 @@ class Choice:
         default = self._default if self._default and self._default.manifest.input.kind == contract.kind else None
         if default:
             self._follow(default)
+        elif not self.options.arch and self.options.one_class and contract.kind == "image":
+            self.pretrained = self._find(DEFAULT_BACKBONE)
+            self.options = self.options.model_copy(update={"arch": DEFAULT_BACKBONE})
         elif not self.options.arch and self._are_photos(inferred):
             self._try_the_default_backbone()
         if self.pretrained and not isinstance(contract, ImageContract):
@@ -62,7 +67,9 @@ class Choice:
 
     def settle_front_end(self, data: Dataset, split: Split) -> None:
         if data.contract.kind == "signal" and not self.options.arch:
-            verdict = choose_for_signals(data, split, self.options)
+            verdict = (
+                choose_for_one_class(data) if self.options.one_class else choose_for_signals(data, split, self.options)
+            )
             self._console.print(verdict.describe())
             self.options = self.options.model_copy(update={"arch": verdict.arch})
 
@@ -72,6 +79,8 @@ class Choice:
             if float32_version := bundle.manifest.training.get("quantized_from"):
                 bundle = store.open(name, str(float32_version))
             arch = bundle.manifest.training.get("arch")  # which an imported model lacks
+            if bool(bundle.manifest.training.get("one_class")) != self.options.one_class:
+                return None
             asks_for_layers = self.options.layer_flags or self.options.handwriting
             if arch and self.options.arch in (None, arch) and (arch in PRESETS or not asks_for_layers):
                 return bundle
@@ -137,3 +146,11 @@ class Choice:
             if takes_the_data and not (told.length or told.fit or told.window):
                 changes = {"shape": kept.shape, "variable_length": kept.variable_length}
         return contract.model_copy(update=changes)
+
+
+def _check_suits_one_class(options: Options) -> None:
+    """With one class there is nothing to learn features from, so they must be fixed or pretrained."""
+    if flags := options.layer_flags + options.descent_flags:
+        raise InputError(f"--one-class trains no layers, so --{flags[0]} does not apply.")
+    if options.arch in PRESETS and options.arch not in SOLVED:
+        raise InputError(f"--one-class takes a pretrained backbone, spectrum or profile, and not {options.arch}.")

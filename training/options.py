@@ -42,6 +42,8 @@ class Options(BaseModel):
     """cnn2d, lenet, cnn1d, spectrogram, spectrum, profile, textbook, linear, a pretrained timm model's name, or a
     folder that holds one. Default: the default version's; else MobileNetV3 for photos, cnn2d for small images, and
     for signals the one that suits the data."""
+    one_class: bool = False
+    """Learn from good samples alone, and answer normal or unusual."""
     widths: Counts = None
     """Channels of each convolution, such as 32,64."""
     kernels: Counts = None

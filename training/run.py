@@ -35,6 +35,7 @@ from .exporting.bundles import export, proof_size
 from .gate import Gate, HeldOut, LabelledData
 from .learning.bandwidth import RESAMPLED, lowest_rate_share
 from .learning.descent import Descent
+from .learning.familiarity import Evidence, teach
 from .learning.judgement import Learned
 from .learning.loop import Inputs, logits_of, tune_process
 from .learning.monitor import log_images
@@ -45,7 +46,7 @@ from .networks.layers import build
 from .networks.network import Network
 from .networks.presets import SOLVED, design
 from .options import Options
-from .validation import Validation
+from .validation import ONE_CLASS_HOLDS, Validation
 
 
 @dataclass(frozen=True)
@@ -139,25 +140,30 @@ class Run:
         # Only the recipe is recorded: column flags may be paths of this machine.
         how = self._options.model_dump(mode="json", exclude_none=True, exclude={"table", "group"})
         how |= {"torch": str(torch.__version__), "split_by": self._split.grouping.kind}
+        if data.normal_name:
+            how["normal_name"] = data.normal_name
         if pretrained := choice.pretrained:
-            network = pretrained.build(choice.backbone_sides, len(data.labels))
+            network = pretrained.build(choice.backbone_sides, len(data.answers))
             how |= {"arch": pretrained.origin.get("folder", how["arch"]), "backbone": pretrained.origin}
-            return Checkpoint(input=data.contract, labels=data.labels, training=how), network
-        how["arch"], layers = design(self._options, data.contract.shape, len(data.labels), nature_of(data))
+            return Checkpoint(input=data.contract, labels=data.answers, training=how), network
+        how["arch"], layers = design(self._options, data.contract.shape, len(data.answers), nature_of(data))
         network = build(layers, data.contract.shape)
         if data.contract.kind == "signal":
             fit_first_layers(network, data.samples[self._split.training])
-        return Checkpoint(input=data.contract, labels=data.labels, layers=tuple(layers), training=how), network
+        return Checkpoint(input=data.contract, labels=data.answers, layers=tuple(layers), training=how), network
 
     def learn(self, folder: Path) -> None:
         self.folder = folder
         parameters = sum(parameter.numel() for parameter in self._network.parameters())
         self._console.print(f"Training {self._state.training['arch']} ({parameters:,} parameters) on {self._device}.")
-        self._network, self._trained_on, judgement, epochs = self._learned()
+        self._network, self._trained_on, judgement, epochs, self._evidence = self._learned()
         label_counts = dict(zip(self._data.labels, np.bincount(self._data.targets).tolist(), strict=True))
         self._state.training.update(
             samples=len(self._trained_on), epochs=epochs, label_counts=label_counts, validation_samples=0
         )
+        if self._options.one_class:
+            self._console.print(ONE_CLASS_HOLDS)
+            return
         if judgement is None:
             self._console.print("There is too little data to leave any out, so the accuracy is unknown.")
             return
@@ -169,6 +175,9 @@ class Run:
         )
 
     def _learned(self) -> Learned:
+        if self._options.one_class:
+            evidence = self._transfer.evidence_of(self._network) if self._transfer else Evidence()
+            return Learned(self._network, np.arange(len(self._data.items)), None, evidence=evidence)
         if self._options.arch in SOLVED:
             return solve(self._network, self._data, self._split, self._options)
         descent = Descent(self._data, self._split, self._state, self.folder, self.job, self._device, self._console)
@@ -188,6 +197,11 @@ class Run:
 
     def finish(self) -> None:
         """Find out what else must be known of the final network, and save it."""
+        teach(self._network, self._data, self._split, self._evidence)
+        if self._network.familiarity is None:
+            self._console.print(
+                "There is too little data to learn what is familiar, so no input will be called unfamiliar."
+            )
         contract = self._data.contract
         if isinstance(contract, SignalContract) and (contract.rate or contract.time_step):
             share = lowest_rate_share(self._network, self._some_samples(RESAMPLED), self._device)
@@ -218,7 +232,7 @@ class Run:
 
     def _suspects(self) -> list[Mistake]:
         """These are the samples whose label a head that never saw them contradicts most surely."""
-        if not self._transfer:
+        if not self._transfer or self._transfer.out_of_fold is None:
             return []
         confidences, predicted = self._transfer.out_of_fold.max(axis=1), self._transfer.out_of_fold.argmax(axis=1)
         doubted = np.flatnonzero((predicted != self._data.targets) & (confidences > 0.5) & self._split.is_judged)
@@ -234,5 +248,5 @@ class Run:
         logits = logits_of(self._network, Inputs(self._data.samples, self._trained_on, self._device))
         confidences, predicted = (values.tolist() for values in logits.softmax(1).max(1))
         for index, target, confidence in zip(self._trained_on.tolist(), predicted, confidences, strict=True):
-            result.add(self._data.item(index), self._data.labels[target], confidence, index)
+            result.add(self._data.item(index), self._data.answers[target], confidence, index)
         return result

@@ -10,6 +10,11 @@ from .data.dataset import Dataset
 from .data.split import Split
 from .learning.judgement import SHORT_RUNS, Judgement
 
+ONE_CLASS_HOLDS = (
+    "It will call about 1% of new good samples unusual. To learn how many faults it finds, give --test or run "
+    "evaluate, with good and faulty samples."
+)
+
 
 class Validation:
     def __init__(self, data: Dataset, split: Split, judgement: Judgement) -> None:

@@ -48,11 +48,21 @@ def check_probe(engine: Engine, bundle: Bundle) -> None:
     if logits.shape != (len(expected), len(manifest.labels)):
         raise BundleError(f"{bundle} lists {len(manifest.labels)} labels, but has {logits.shape[1]} outputs.")
     tolerance = PROBE_TOLERANCE[manifest.precision] * max(1, np.abs(expected).max())
-    if not np.abs(logits - expected).max() <= tolerance:
+    agrees = np.abs(logits - expected).max() <= tolerance
+    if manifest.tells_unfamiliar:
+        agrees &= have_the_same_shape(logits, expected, 10 * PROBE_TOLERANCE[manifest.precision])
+    if not agrees:
         raise BundleError(
             f"{bundle} gives other answers with {engine.description} than when it was "
             "exported. Try another --format or --device, or export it again."
         )
+
+
+def have_the_same_shape(logits: Array, expected: Array, share: float) -> bool:
+    """Noise is unfamiliar, so its logits are nearly flat. Compared by their own spread, they can still differ."""
+    got, wanted = (values - values.mean(axis=1, keepdims=True) for values in (logits, expected))
+    rounding = 1e-5 * max(1, np.abs(expected).max())
+    return bool(np.abs(got - wanted).max() <= share * np.abs(wanted).max() + rounding)
 
 
 def resolve_device(device: str) -> str:

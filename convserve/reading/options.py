@@ -47,6 +47,7 @@ class ReadOptions:
     keep: str | Sequence[str] | None = None  # The cells of these columns are carried to the output.
     group: str | None = None
     labelled: bool = False
+    only_label: str | None = None  # The whole source is read as the folder of this class.
     split: Split = "test"
     limits: Limits = field(default_factory=Limits.for_own_files)
     trusts_columns: bool = False  # Every column of numbers that has no role is a channel, without a question.

@@ -100,13 +100,13 @@ class Source:
         """Yield an item with a `File` for each, in the order of their names."""
         if self.file is None:
             files = self._walk(self.path, "") if self.pattern_root is None else self._matches(self.pattern_root)
-            for index, file in enumerate(folders.chosen_files(files, options)):
+            for index, file in enumerate(folders.chosen_files(files, options, options.only_label)):
                 file.place = (index,)
                 yield file
             return
         folder, _, name = self.path.rpartition("/")
-        file = Item(name, self.file)
-        if not options.labelled:
+        file = Item(name, self.file, label=options.only_label)
+        if options.only_label or not options.labelled:
             yield file
         elif splits.IDX_IMAGES.fullmatch(name):
             yield splits.with_idx_labels(file, [Item(*entry) for entry in self.storage.entries(folder)])

@@ -17,7 +17,7 @@ from convserve.preprocessing.signal import ShortStretchError
 from convserve.reading.datasets.groups import Grouping, Origin, find_groups
 from convserve.reading.options import TableFlags
 from convserve.reports.interval import accuracy_interval
-from convserve.store.manifest import FINGERPRINTS, Bundle
+from convserve.store.manifest import FINGERPRINTS, NORMAL, UNUSUAL, Bundle
 
 NO_LABEL = "There is no label. Use a folder per class, or give --label a column or a file name's pattern, as '^(.+?)_'."
 CONFIDENCE_BINS = 15
@@ -203,7 +203,10 @@ def evaluate(
     """A sample of a class that the model lacks counts as wrong. So does one that cannot be scored."""
     result, bundle = Evaluation(), predictor.bundle
     trained_on = training_fingerprints(bundle)
+    normal_name = bundle.manifest.training.get("normal_name")
     for item, answer in predictor.stream(data, flags, labelled=True):
+        if normal_name and item.label:
+            item.label = NORMAL if item.label in (NORMAL, normal_name) else UNUSUAL
         if answer and item.label:
             result.add(item, answer.label, answer.probability, Origin.of(item))
             was_learned = fingerprint(item.value) in trained_on
@@ -215,6 +218,11 @@ def evaluate(
                 result.add_unscored(item, Origin.of(item))
     if not result.totals:
         raise InputError(f"No sample of {data} can be scored. {' '.join(result.skipped[:1])}")
+    if normal_name and NORMAL not in result.totals:
+        raise InputError(
+            f"{data} has no samples labelled {shorten(normal_name)} or {NORMAL!r}, which is how {bundle} knows the "
+            "good ones. Label them so. Any other label counts as unusual."
+        )
     if not set(result.totals) & set(predictor.labels):
         raise InputError(
             f"{data} has the labels {some(list(result.totals))}, and {bundle} has "

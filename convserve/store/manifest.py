@@ -21,6 +21,7 @@ MODELS = (ONNX, CPU_ONNX, TORCHSCRIPT)
 WEIGHTS = "weights.safetensors"
 FINGERPRINTS = "fingerprints.bin"
 EXAMPLES = "examples.json"
+NORMAL, UNUSUAL = "normal", "unusual"  # the labels of a one-class model
 
 S = TypeVar("S", bound=Stored)
 

@@ -68,7 +68,7 @@ def test_details_give_each_windows_position(server, store, log_text):
     assert reply[1] == {
         "label": "rest",
         "probabilities": {"rest": pytest.approx(1, abs=0.2)},
-        "unfamiliar": None,
+        "unfamiliar": False,
         **{"start": 15, "end": 45, "start_time": "0.300", "end_time": "0.880"},
     }
     assert reply[2]["start"] == 30 and "line 57" in reply[2]["error"]

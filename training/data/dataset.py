@@ -21,6 +21,7 @@ from convserve.reading.options import ReadOptions
 from convserve.reading.sources import opened, read, read_lazily
 from convserve.reports.evaluation import NO_LABEL, fingerprint
 from convserve.store.contract import ImageContract, SignalContract
+from convserve.store.manifest import NORMAL, UNUSUAL
 
 from ..options import Options
 from ..progress import tracked
@@ -28,6 +29,7 @@ from .additions import Additions, check_is_no_guess
 from .contracts import Inferred, infer_contract
 from .copies import outline
 from .giveaways import check_columns, check_labels_are_classes
+from .one_class import has_own_labels, label_as_normal, name_of_the_normal
 from .spool import Spool, SpooledSamples
 
 LISTED = 20
@@ -47,6 +49,12 @@ class Dataset:
     fingerprints: list[bytes]
     outlines: list[bytes | None]
     kept: int = 0  # This many samples, at the end, are inputs that a server kept and a person labelled.
+    normal_name: str | None = None  # With --one-class, the user calls the only class so.
+
+    @property
+    def answers(self) -> tuple[str, ...]:
+        """These are the labels of the model that learns from it."""
+        return (NORMAL, UNUSUAL) if self.normal_name else self.labels
 
     def item(self, index: int) -> Item:
         return replace(self.items[index], value=self.samples[index])
@@ -64,6 +72,8 @@ def gather(
     reading = ReadOptions(
         windowed=bool(options.window), flags=options.table, group=options.group, labelled=True, split="train"
     )
+    if options.one_class and not has_own_labels(source, reading):
+        reading = replace(reading, only_label=NORMAL)
     found = list(_set_aside(read_lazily(source, reading), Spool(scratch)))
     if not found:
         raise InputError(f"{source} holds no samples.")
@@ -88,16 +98,22 @@ def gather(
                 items.append(item)
 
     add(opened(tracked(found, len(found), "Reading", console), reading))
+    first_items = list(items)
     add(additions.read_labelled(reading, contract))
     before_kept = len(items)
     add(additions.read_kept(contract, {str(item.label) for item in items}))
     for line in additions.describe_kept():
         console.print(line)
+    normal_name = None
+    if options.one_class and first_items:
+        normal_name = name_of_the_normal(str(source), first_items, reading)
+        label_as_normal(items, normal_name)
     counts = Counter(str(item.label) for item in items)
     if not counts:
         raise InputError(f"No sample can be used. {problems[0]}")
     _report(contract, counts, problems, console)
-    _check_classes(counts, lost)
+    if not options.one_class:
+        _check_classes(counts, lost)
     labels = tuple(sorted(counts))
     index = {label: position for position, label in enumerate(labels)}
     targets, root = np.array([index[str(item.label)] for item in items]), str(source) if Path(source).is_dir() else ""
@@ -109,7 +125,9 @@ def gather(
         and isinstance(stacked, np.ndarray)
     ):
         check_columns(contract.columns, stacked, targets)
-    return Dataset(contract, labels, stacked, targets, root, items, fingerprints, outlines, len(items) - before_kept)
+    return Dataset(
+        contract, labels, stacked, targets, root, items, fingerprints, outlines, len(items) - before_kept, normal_name
+    )
 
 
 def _set_aside(items: Iterable[Item], spool: Spool) -> Iterator[Item]:
@@ -170,5 +188,8 @@ def _check_classes(counts: Counter[str], lost: Counter[str]) -> None:
                 "used. Mend or remove them, then train again."
             )
     if len(counts) < 2:
-        raise InputError(f"Every sample has the label {some(list(counts))}. A classifier needs two classes.")
+        raise InputError(
+            f"Every sample has the label {some(list(counts))}. A classifier needs two classes. To learn from good "
+            "samples alone, give --one-class."
+        )
     check_labels_are_classes(counts)

@@ -11,7 +11,7 @@ import onnxscript.optimizer
 import torch
 
 from convserve.answers import softmax
-from convserve.engines import LOGITS, Engine
+from convserve.engines import LOGITS, Engine, have_the_same_shape
 from convserve.engines.onnx import OnnxEngine
 from convserve.engines.torchscript import TorchScriptEngine
 from convserve.errors import ConvserveError
@@ -94,7 +94,7 @@ def publish_network(
     if faster := faster_graph(files[ONNX], inputs, logits):
         files[CPU_ONNX] = faster
     described = saved.model_dump(include={"input", "labels", "layers", "metrics", "training"}, mode="json")
-    manifest = manifest_of(files, probe, probed, **described)
+    manifest = manifest_of(files, probe, probed, tells_unfamiliar=network.familiarity is not None, **described)
     return store.publish(name, manifest, files, promote=promote, judge=gate or Gate())
 
 
@@ -126,6 +126,7 @@ def prove(engine: Engine, inputs: Array, logits: Array) -> None:
 def _agree(logits: Array, expected: Array) -> bool:
     """Logits are compared too, since probabilities near 0 and 1 would hide a difference."""
     logits_agree = np.abs(logits - expected).max() <= 5 * TOLERANCE * max(1, np.abs(expected).max())
+    logits_agree &= have_the_same_shape(logits, expected, 100 * TOLERANCE)
     return bool(logits_agree and np.abs(softmax(logits) - softmax(expected)).max() <= TOLERANCE)
 
 

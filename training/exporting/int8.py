@@ -36,9 +36,11 @@ def int8_graphs(bundle: Bundle, samples: Array) -> list[bytes]:
 def _nodes_to_quantize(model: onnx.ModelProto, operators: tuple[str, ...], at_least_one: bool) -> list[str]:
     """Spare the last layer if there is another, since 256 levels of logits would make probabilities coarse."""
     weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    # Distances from the training data are small differences of large values, which 256 levels would lose.
+    classifying = [node for node in model.graph.node if not node.name.startswith("/familiarity/")]
     for index, node in enumerate(model.graph.node):
         node.name = f"{node.op_type}_{index}"
-    weighted = [node for node in model.graph.node if node.op_type in operators and node.input[1] in weights]
+    weighted = [node for node in classifying if node.op_type in operators and node.input[1] in weights]
     chosen = [node for node in weighted[:-1] if node.op_type != "Conv" or weights[node.input[1]][1] >= NARROW]
     if at_least_one and not chosen:
         chosen = weighted[-1:]

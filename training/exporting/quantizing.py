@@ -129,7 +129,9 @@ def _publish(original: Bundle, graph: bytes, figures: dict[str, float], store: S
         raise ConvserveError("In int8, a sample's answer depends on its batch, so nothing was published.")
     kept = manifest.files.keys() & {FINGERPRINTS, EXAMPLES}
     files = {ONNX: graph} | {file: original.read(file) for file in kept}
-    described = manifest.model_dump(include={"input", "labels", "independent_labels", "batch_limit"})
+    described = manifest.model_dump(
+        include={"input", "labels", "independent_labels", "tells_unfamiliar", "batch_limit"}
+    )
     metrics = {f"quantized_{name}": value for name, value in figures.items()}
     training = {"quantized_from": original.version}
     int8 = manifest_of(files, manifest.probe, logits, precision="int8", metrics=metrics, training=training, **described)

@@ -17,12 +17,6 @@ def trace(network: nn.Module, example: torch.Tensor) -> bytes:
         return _saved(jit.trace(network, example, check_trace=False))
 
 
-def chain(*modules: nn.Module) -> bytes:
-    """Script the modules, which keeps the branches and loops of a loaded module."""
-    with warnings.catch_warnings(action="ignore"):
-        return _saved(jit.script(nn.Sequential(*modules).eval()))
-
-
 def load(content: bytes) -> nn.Module:
     with warnings.catch_warnings(action="ignore"):
         module: nn.Module = jit.load(io.BytesIO(content), map_location="cpu").eval()

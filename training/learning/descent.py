@@ -16,11 +16,12 @@ from .. import checkpoint as checkpoints
 from ..checkpoint import Checkpoint, Progress
 from ..data.augment import add_lead_ins
 from ..data.dataset import Dataset
-from ..data.split import ENOUGH_SAMPLES, Split, spread
+from ..data.split import ENOUGH_SAMPLES, HELD_OUT, Split, spread
 from ..networks.network import Network
 from ..options import Options
 from ..progress import tracked
 from .calibration import best_temperature, scale_logits
+from .familiarity import Evidence, unseen_distances
 from .judgement import HELD_OUT_PART, SHORT_RUNS, Judgement, Learned
 from .loop import Inputs, Trainer, diverged, image_lesson, logits_of, peak_rate
 from .monitor import watch
@@ -55,16 +56,18 @@ class Descent:
             if steps := self._short_steps(trainer, options):
                 self._run(trainer, network, self._all[:0])
                 self._check_it_learned(network)
-                return Learned(network, self._all, self._short_runs(network, untrained, options, steps), trainer.epochs)
+                judged, unseen = self._short_runs(network, untrained, options, steps)
+                return Learned(network, self._all, judged, trainer.epochs, Evidence(unseen_distances=unseen))
         epochs = self.train(network, options)
         self._check_it_learned(network)
         judgement = self._judge_on_held_out(network)
+        distances = unseen_distances(network, self._data, self._split, HELD_OUT) if judgement else None
         if not self._split.holds_out_nothing_of_note:
             self._finish_on_all(network, options, epochs)
         if judgement and judgement.temperature:
             scale_logits(network.head, 1 / judgement.temperature)
         trained_on = self._split.training if self._split.holds_out_nothing_of_note else self._all
-        return Learned(network, trained_on, judgement, epochs)
+        return Learned(network, trained_on, judgement, epochs, Evidence(unseen_distances=distances))
 
     def train(self, network: Network, options: Options) -> int:
         """Train on all but the held-out fold, and return the number of epochs."""
@@ -102,9 +105,14 @@ class Descent:
         are_steps_quick = math.prod(self._data.contract.shape) <= QUICK_VALUES and not options.epochs
         return short if short * folds <= steps or (are_steps_quick and 2 * short <= steps) else None
 
-    def _short_runs(self, network: Network, untrained: Network, options: Options, steps: int) -> Judgement:
-        """Judge each fold by a shorter run on the others, and give `network` the temperature that they call for."""
-        folds, answers = self._split.judged_folds, []
+    def _short_runs(
+        self, network: Network, untrained: Network, options: Options, steps: int
+    ) -> tuple[Judgement, torch.Tensor]:
+        """Judge each fold by a shorter run on the others, and give `network` the temperature that they call for.
+
+        Also return how far from the rest each run finds the samples that it has not seen.
+        """
+        folds, answers, distances = self._split.judged_folds, [], []
         self._console.print(f"Cross-validating with {len(folds)} shorter runs.")
         for fold in tracked(folds, len(folds), "Cross-validating", self._console):
             other, indices = copy.deepcopy(untrained), self._split.outside(fold)
@@ -113,10 +121,11 @@ class Descent:
             for _ in trainer.run():
                 pass
             answers.append(self._logits(other, self._split.judged_in(fold)))
+            distances.append(unseen_distances(other, self._data, self._split, fold))
         judged, logits = np.concatenate([self._split.judged_in(fold) for fold in folds]), torch.cat(answers)
         _, temperature = best_temperature(logits, torch.from_numpy(self._data.targets[judged]))
         scale_logits(network.head, 1 / temperature)
-        return Judgement(judged, logits / temperature, SHORT_RUNS, temperature)
+        return Judgement(judged, logits / temperature, SHORT_RUNS, temperature), torch.cat(distances)
 
     def _judge_on_held_out(self, network: Network) -> Judgement | None:
         held = self._split.validation

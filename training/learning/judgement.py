@@ -7,6 +7,7 @@ from torch import Tensor
 from convserve.items import Array
 
 from ..networks.network import Network
+from .familiarity import Evidence
 
 
 class Judgement(NamedTuple):
@@ -23,6 +24,7 @@ class Learned(NamedTuple):
     trained_on: Array
     judgement: Judgement | None
     epochs: int = 0
+    evidence: Evidence = Evidence()
 
 
 HELD_OUT_PART, CROSS_VALIDATION, SHORT_RUNS = "a held-out part", "cross-validation", "cross-validation of shorter runs"

@@ -19,12 +19,14 @@ from convserve.limits import MIB
 
 from ..checkpoint import Tensors
 from ..data.augment import choose_augmentation
+from ..data.outliers import blots
 from ..data.spool import SpooledSamples
 from ..networks.network import Network
 from ..options import Options
 from .optimisers import OPTIMISERS
 
 LABEL_SMOOTHING = 0.05
+OUTLIER_SHARE, OUTLIER_WEIGHT = 1 / 8, 1 / 4  # in a batch, and in its loss
 HARD_ERROR = 0.07  # training error, at the end of the first quarter, above which images get twice the epochs
 SETTLING_STEPS = 100  # in a shorter run, batch norm's running statistics lag behind the weights
 IMAGE_STEPS = 300
@@ -64,11 +66,19 @@ class Lesson(NamedTuple):
     """It takes the samples' places and how far training has come, from 0 to 1, and returns the layers' input."""
     least_steps: int
     draws_pictures: bool
+    draw_outliers: Callable[[int], torch.Tensor] | None = None
+    """It returns so many inputs that belong to no class, of which the network learns to be unsure."""
 
 
 def image_lesson(network: Network, x: Inputs, options: Options) -> Lesson:
     augment = choose_augmentation(options, network.is_pretrained)
-    return Lesson(network.for_training(), lambda batch, done: augment(x[batch], done), IMAGE_STEPS, draws_pictures=True)
+    lesson = Lesson(
+        network.for_training(), lambda batch, done: augment(x[batch], done), IMAGE_STEPS, draws_pictures=True
+    )
+    if options.handwriting and options.augment and not network.is_pretrained:
+        outliers = blots(*x.shape[1:]).to(network.head.weight.device)
+        return lesson._replace(draw_outliers=lambda count: augment(outliers[torch.randint(len(outliers), (count,))], 0))
+    return lesson
 
 
 def peak_rate(options: Options) -> float:
@@ -83,7 +93,7 @@ class Trainer:
         is_channels_last = lesson.draws_pictures and options.optimizer != "lbfgs"
         self._layout = torch.channels_last if is_channels_last else torch.contiguous_format
         self._network, self._layers, self._draw = network, lesson.layers.to(memory_format=self._layout), lesson.draw
-        self._is_pretrained = network.is_pretrained
+        self._is_pretrained, self._draw_outliers = network.is_pretrained, lesson.draw_outliers
         # Rare classes count for more, but not so much that a few of their samples steer the whole network.
         weights = y.bincount().clamp(min=1).rsqrt()
         self._weights = weights / weights[y].mean()
@@ -134,14 +144,18 @@ class Trainer:
 
     def _step(self, batch: torch.Tensor, epoch: float) -> tuple[float, float]:
         inputs, targets = self._draw(batch, epoch / self.epochs), self._y[batch]
+        if self._draw_outliers:
+            inputs = torch.cat([inputs, self._draw_outliers(math.ceil(OUTLIER_SHARE * len(batch)))])
         inputs = inputs.contiguous(memory_format=self._layout)
         results = []
 
         def measure() -> float:
             self._optimiser.zero_grad()
-            logits = self._layers(inputs)
+            logits, of_outliers = self._layers(inputs).tensor_split([len(batch)])
             losses = functional.cross_entropy(logits, targets, label_smoothing=LABEL_SMOOTHING, reduction="none")
             loss = (losses * self._weights[targets]).mean()
+            if len(of_outliers):
+                loss = loss - OUTLIER_WEIGHT * of_outliers.log_softmax(1).mean()
             if not loss.isfinite():
                 raise diverged()
             loss.backward()  # type: ignore[no-untyped-call]

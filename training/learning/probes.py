@@ -14,9 +14,9 @@ from convserve.store.contract import SignalContract
 
 from ..data.dataset import Dataset
 from ..data.signal_augment import spread_by_class
-from ..data.split import Split
+from ..data.split import Split, spread
 from ..networks.layers import build
-from ..networks.presets import LOWEST_MEL_RATE, SOLVED, design
+from ..networks.presets import LOWEST_MEL_RATE, SHORTEST_FOR_SPECTRA, SOLVED, design
 from ..options import Options
 from .discriminant import Discriminant, Views
 from .signals import fit_first_layers, nature_of
@@ -62,6 +62,15 @@ def choose_for_signals(data: Dataset, split: Split, options: Options) -> Verdict
     x = torch.from_numpy(data.samples[indices])
     is_sound = (contract.rate or 0) >= LOWEST_MEL_RATE
     return Verdict(_winner(errors, x, is_sound), {arch: 1 - wrong / len(x) for arch, wrong in errors.items()})
+
+
+def choose_for_one_class(data: Dataset) -> Verdict:
+    """A window or a vibration begins at any phase, so only its spectrum can be compared with another's."""
+    contract = data.contract
+    assert isinstance(contract, SignalContract)
+    x = torch.from_numpy(data.samples[spread(np.arange(len(data.items)), PROBED_SAMPLES)])
+    has_any_phase = bool(contract.windows or contract.variable_length) or (_oscillates(x) and not _is_one_shape(x))
+    return Verdict("spectrum" if has_any_phase and contract.shape[1] >= SHORTEST_FOR_SPECTRA else "profile", {})
 
 
 def _candidates(contract: SignalContract, options: Options) -> list[str]:

@@ -23,6 +23,7 @@ from convserve.items import Array
 
 from ..data.augment import change_photos
 from ..data.dataset import Dataset
+from ..data.signal_augment import spread_by_class
 from ..data.split import HELD_OUT, Split
 from ..exporting import torchscript
 from ..networks.backbones import features_of
@@ -32,6 +33,7 @@ from ..progress import tracked
 from .calibration import best_temperature, scale_logits
 from .descent import Descent
 from .discriminant import NEVER, Discriminant, Views, class_bias
+from .familiarity import MOST_SAMPLES, Evidence
 from .judgement import CROSS_VALIDATION, HELD_OUT_PART, Judgement, Learned
 from .optimisers import OPTIMISERS
 
@@ -45,6 +47,7 @@ TUNING_PICTURES, TUNING_BATCH = 1600, 16
 TUNING_RATE, TUNING_RATE_WITHOUT_BATCH_NORM = 1 / 6, 1 / 60  # These are shares of the optimiser's usual rate.
 SMALL_SET, SMALL_SET_SCALE = 1000, 5 / 7  # A small set gains more from twice the steps than from twice the pixels.
 REHEARSED = 2  # The last stage takes this many other pictures for each held-out one, so that none is forgotten.
+TUNED_SUMMARY_VIEWS, LEAST_VIEWS = 500, 12  # The second is for each class.
 TIE = 0.05  # Within this loss of the frozen network, the tuned one wins, since it bears new conditions better.
 HEAVIEST_ON_A_CPU = 2.5e9  # multiply-adds a picture
 
@@ -75,12 +78,16 @@ class Transfer:
         self._targets = torch.from_numpy(data.targets[self._pictures])
         self._folds = torch.from_numpy(split.folds[self._pictures])
         self.is_fine_tuned = False
+        self.out_of_fold: Array | None = None
 
     def learn(self, frozen: Network, descent: Descent) -> Learned:
         """Return the better network, with its head."""
         self._console.print("Fitting a head to the frozen features.")
-        features = self._features(frozen)
-        trial = self._cross_validate(features, _overall_width(frozen, self._batch(np.arange(1))))
+        features = self._features(frozen, torch.arange(len(self._pictures)))
+        overall_width = _overall_width(frozen, self._batch(np.arange(1)))
+        trial = self._cross_validate(features, overall_width)
+        rows = self._some_views(trial.setting)
+        evidence = self._evidence(features[rows, :overall_width], rows)
         self.out_of_fold = (trial.logits[: len(self._data.items)] / trial.temperature).softmax(1).numpy()
         discriminant, ridge = self._discriminant(features, trial.setting), trial.setting.ridge
         self._set_head(frozen, *discriminant.linear(ridge, HELD_OUT), trial.temperature)
@@ -95,7 +102,13 @@ class Transfer:
         judged = np.flatnonzero(self._split.is_judged)
         logits = trial.logits[judged] / trial.temperature + class_bias(self._data.targets)
         judgement = Judgement(judged, logits, CROSS_VALIDATION, trial.temperature) if len(judged) else None
-        return Learned(frozen, np.arange(len(self._data.items)), judgement)
+        return Learned(frozen, np.arange(len(self._data.items)), judgement, evidence=evidence)
+
+    def evidence_of(self, frozen: Network) -> Evidence:
+        """Return the features of the pictures and of changed copies, with no head fitted to them."""
+        setting = Setting(_overall_width(frozen, self._batch(np.arange(1))), self._options.augment, 0)
+        rows = self._some_views(setting)
+        return self._evidence(self._features(frozen, rows)[:, : setting.width], rows)
 
     def _fine_tuned(self, frozen: Network, setting: Setting, descent: Descent) -> Learned | None:
         """Return a fine-tuned copy, unless it does worse on the held-out pictures."""
@@ -119,7 +132,16 @@ class Transfer:
         scale_logits(tuned.head, 1 / trial.temperature)
         held = self._split.validation
         judgement = Judgement(held, trial.logits[: len(held)] / trial.temperature, HELD_OUT_PART, trial.temperature)
-        return Learned(tuned, trained_on, judgement, epochs)
+        rows = self._some_views(setting, TUNED_SUMMARY_VIEWS)
+        return Learned(tuned, trained_on, judgement, epochs, self._evidence(self._features(tuned, rows), rows))
+
+    def _some_views(self, setting: Setting, most: int = MOST_SAMPLES) -> Tensor:
+        """Changed views count as familiar too, since the network has learned to bear those changes."""
+        rows, per_class = np.flatnonzero(self._judged(setting)), max(LEAST_VIEWS, most // len(self._data.labels))
+        return torch.from_numpy(np.concatenate(spread_by_class(rows, self._targets.numpy(), per_class)))
+
+    def _evidence(self, features: Tensor, rows: Tensor) -> Evidence:
+        return Evidence(Views(features, self._targets[rows], self._folds[rows]))
 
     def _learn_the_held_out(self, tuned: Network, options: Options, descent: Descent) -> None:
         """A last stage on all the pictures would add a third to the time, so only some of the others take part."""
@@ -137,16 +159,17 @@ class Transfer:
     def _batch(self, rows: Array) -> Tensor:
         return torch.from_numpy(self._data.samples[self._pictures[rows]]).to(self._device)
 
-    def _features(self, network: Network) -> Tensor:
+    def _features(self, network: Network, views: Tensor) -> Tensor:
         torch.manual_seed(self._options.seed)
-        features = torch.empty(len(self._pictures), network.head.in_features)
+        features = torch.empty(len(views), network.head.in_features)
         batches = torch.arange(len(features)).tensor_split(math.ceil(len(features) / PICTURES_AT_ONCE))
         with _extractor(network, self._batch(np.arange(1))) as extract:
-            for rows in tracked(batches, len(batches), "Computing features", self._console):
+            for places in tracked(batches, len(batches), "Computing features", self._console):
+                rows = views[places]
                 x, is_changed = self._batch(rows.numpy()), rows >= len(self._data.items)
                 if is_changed.any():
                     x[is_changed] = change_photos(x[is_changed])
-                features[rows] = extract(x)
+                features[places] = extract(x)
         return features
 
     def _cross_validate(self, features: Tensor, overall_width: int) -> Trial:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from .familiarity import Familiarity
 from .modules import Normalise
 
 
@@ -16,7 +17,10 @@ class Part(NamedTuple):
 
 
 class Network(nn.Module):
-    """The body turns normalised samples into features, and the head turns those into logits."""
+    """The body turns normalised samples into features, and the head turns those into logits.
+
+    Once it has learned, its familiarity has the last word on the logits.
+    """
 
     def __init__(
         self, shape: tuple[int, ...], body: Sequence[Part], head: nn.Linear, is_pretrained: bool = False
@@ -26,6 +30,7 @@ class Network(nn.Module):
         self.body = nn.Sequential(*(part.module for part in body))
         self.head, self.is_pretrained = head, is_pretrained
         self.parts = [Part("normalise", self.normalise), *body, Part("dense", head)]
+        self.familiarity: Familiarity | None = None
         self.eval()
 
     def features(self, x: torch.Tensor) -> torch.Tensor:
@@ -33,7 +38,10 @@ class Network(nn.Module):
         return features
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.head(self.features(x))
+        features = self.features(x)
+        logits: torch.Tensor = self.head(features)
+        if self.familiarity is not None:
+            logits = self.familiarity(x, features, logits)
         return logits
 
     def as_stored(self) -> nn.Module:

@@ -6,6 +6,7 @@ Only the convolutions that lead to the first dense layer are replaced. What come
 import math
 from contextlib import suppress
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
@@ -54,7 +55,11 @@ def _rewritten(model: ir.Model, use_winograd: bool) -> bytes:
     weights, feature_axis = constant(dense.inputs[1]), dense.attributes.get_int("transB", 0)
     if weights.shape[feature_axis] != len(order):
         raise UnsupportedError
+    features = dense.inputs[0]
     dense.replace_input_with(0, flat)
+    if features.uses():  # Something else reads the features too, and needs them in their first order.
+        is_in_order = (order == np.arange(len(order))).all()
+        features.replace_all_uses_with(flat if is_in_order else graph("Gather", flat, order.argsort(), axis=1))
     dense.replace_input_with(1, graph.constant(weights.take(order, feature_axis)))
     RemoveUnusedNodesPass()(model)
     return bytes(ir.serde.serialize_model(model).SerializeToString())
