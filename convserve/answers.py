@@ -14,8 +14,8 @@ Ranking: TypeAlias = dict[str, float]
 
 
 def softmax(logits: Array) -> Array:
-    exponentials: Array = np.exp(logits - logits.max(axis=1, keepdims=True))
-    exponentials /= exponentials.sum(axis=1, keepdims=True)
+    exponentials: Array = np.exp(logits - np.maximum.reduce(logits, 1, keepdims=True))
+    exponentials /= np.add.reduce(exponentials, 1, keepdims=True)
     return exponentials
 
 
@@ -50,7 +50,7 @@ class Answers:
     @classmethod
     def of_outputs(cls, outputs: Mapping[str, Array], manifest: Manifest) -> "Answers":
         logits = outputs[LOGITS]
-        unfamiliar = logits.sum(axis=1) < 0 if manifest.tells_unfamiliar else None
+        unfamiliar = np.add.reduce(logits, 1) < 0 if manifest.tells_unfamiliar else None
         return cls(manifest.labels, probabilities_of(logits, manifest.independent_labels), unfamiliar)
 
     @classmethod

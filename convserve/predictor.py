@@ -18,6 +18,7 @@ from convserve.limits import MAX_BATCH, Limits
 from convserve.preprocessing import preprocessor_for
 from convserve.preprocessing.preprocessor import refusal
 from convserve.reading.formats import read_item
+from convserve.reading.json_values import read_alike
 from convserve.reading.options import ReadOptions, TableFlags
 from convserve.reading.python_values import read_python
 from convserve.reading.sources import read
@@ -93,9 +94,14 @@ class Predictor:
             outcomes.append(results if is_one_good_sample else refusal(results) or results)
         return outcomes
 
-    def run(self, samples: Sequence[Sample]) -> Answers:
+    def alike(self, bodies: Sequence[bytes]) -> Array | None:
+        """Read and prepare bodies that are each one sample of one plain form, as a block. Any doubt gives None."""
+        values = read_alike(bodies, self.options)
+        return None if values is None else self.preprocessor.stacked(values)
+
+    def run(self, samples: Sequence[Sample] | Array) -> Answers:
         if 0 < len(samples) <= MAX_BATCH:
-            return Answers.of_outputs(self.engine(np.array(samples)), self.bundle.manifest)
+            return Answers.of_outputs(self.engine(np.ascontiguousarray(samples)), self.bundle.manifest)
         batches = [samples[start : start + MAX_BATCH] for start in range(0, len(samples), MAX_BATCH)]
         return Answers.joined(self.bundle.manifest, list(map(self.run, batches)))
 

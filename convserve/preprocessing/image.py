@@ -91,7 +91,7 @@ class ImagePreprocessor(Preprocessor):
             return np.repeat(np.asarray(image)[None], channels, axis=0)
         return _of_bytes(np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, channels).transpose(2, 0, 1))
 
-    def _stacked(self, values: Array) -> Array | None:
+    def stacked(self, values: Array) -> Array | None:
         return _of_bytes(values) if values.dtype == np.uint8 and self._takes_own_size_as_is else None
 
     def _together(self, values: list[Any]) -> dict[int, Sample]:

@@ -80,7 +80,7 @@ class Preprocessor(ABC):
         """Prepare one item, or raise InputError if none of it can be used."""
 
     @abstractmethod
-    def _stacked(self, values: Array) -> Array | None:
+    def stacked(self, values: Array) -> Array | None:
         """Prepare values that have the model's shape along a first axis, or return None if each needs care."""
 
     def _together(self, values: list[Any]) -> dict[int, Sample]:
@@ -91,7 +91,7 @@ class Preprocessor(ABC):
             stack = np.concatenate(list(arrays.values()), casting="no").reshape(-1, *shape)
         except (TypeError, ValueError):  # Their types differ, or there are none.
             return {}
-        samples = self._stacked(stack)
+        samples = self.stacked(stack)
         return {} if samples is None else dict(zip(arrays, samples, strict=True))
 
     def _holding(self, item: Item, sample: Sample) -> Item:
@@ -108,7 +108,7 @@ class Preprocessor(ABC):
     def _rows(self, item: Item) -> list[Item]:
         values, names, first_index, kept = item.value
         has_the_shape = self.shape in (values.shape[1:], (1, *values.shape[1:]))
-        samples = self._stacked(values.reshape(-1, *self.shape)) if has_the_shape else None
+        samples = self.stacked(values.reshape(-1, *self.shape)) if has_the_shape else None
         prefix, span = item.id and f"{item.id}:", None if samples is None else self._whole_span
         rows = zip(names, values if samples is None else samples, kept or [item.kept] * len(names), strict=True)
         items = [

@@ -58,13 +58,13 @@ class SignalPreprocessor(Preprocessor):
         is_sound = type(item.value) is Signal and item.value.is_sound
         return super().cost(item) + (WORKING_COPIES * item.value.values.nbytes if is_sound else 0)
 
-    def _stacked(self, values: Array) -> Array | None:
+    def stacked(self, values: Array) -> Array | None:
         is_usable = self._takes_own_shape and values.dtype.kind in "fiu" and are_sound(values)
         return values.astype(np.float32) if is_usable else None
 
     def _samples(self, item: Item) -> list[Item]:
         signal = item.value
-        if type(signal) is np.ndarray and signal.shape == self.shape and (sample := self._stacked(signal)) is not None:
+        if type(signal) is np.ndarray and signal.shape == self.shape and (sample := self.stacked(signal)) is not None:
             return [self._holding(item, sample)]
         timeline = self.timeline_of(signal)
         if self._has_windows:

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,6 +22,8 @@ NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 SLICE = 128 * 1024
 PLACE = "the large array"
 KEYS = ("data", "instances", "inputs")
+MOST_ROWS = 1000  # Each costs a Python object to check.
+NOT_NUMBERS = (ValueError, TypeError, KeyError, AttributeError, RuntimeError)  # Simdjson raises any of these.
 OPENING = re.compile(rb"[\[\s]+")
 
 
@@ -83,8 +85,7 @@ def parse_request_json(content: bytes, limits: Limits) -> Any:
     A large array is parsed a slice at a time, which takes a fifth of the memory and lets other threads run.
     Anything unusual about it is left to `parse_json`, so results and messages are the same.
     """
-    is_small = len(content) < SLICE and len(content) < limits.max_values and limits.max_json_depth > 2
-    if is_small and (signal := _small_signal(content)) is not None:
+    if _is_small(len(content), limits) and (signal := _small_signal(content)) is not None:
         return signal
     if len(content) > 4 * SLICE:
         _count_containers(content, limits)
@@ -110,10 +111,29 @@ class _PerThread(threading.local):
 _THREAD = _PerThread()
 
 
+def _is_small(size: int, limits: Limits) -> bool:
+    """No limit can refuse a signal of this many bytes."""
+    return size < SLICE and size < limits.max_values and size <= limits.max_body_bytes and limits.max_json_depth > 2
+
+
+def parse_alike(contents: Sequence[bytes], limits: Limits) -> Array | None:
+    """Stack bodies that are each a bare array of numbers of one shape. Anything else gives None."""
+    if not _is_small(max(map(len, contents)), limits):
+        return None
+    parse = _THREAD.parser.parse
+    try:
+        # Each is parsed by itself, so that two broken bodies cannot join into sound ones.
+        shapes, numbers = zip(*[_numbers(parse(content), content) for content in contents], strict=True)
+    except NOT_NUMBERS:
+        return None
+    if shapes.count(shapes[0]) < len(shapes):
+        return None
+    return np.ndarray((len(shapes), *shapes[0]), np.float64, b"".join(numbers))
+
+
 def _small_signal(content: bytes) -> Array | dict[str, Array] | None:
-    """Parse one or two axes of numbers, bare or under a key, without making a Python float of each."""
-    lists = 1 if content.rfind(b"[") == 0 else content.count(b"[")  # searching is faster than counting
-    if not 0 < lists <= 1000:
+    """Parse one or two axes of numbers, bare or under a key."""
+    if b"[" not in content:
         return None
     try:
         value = _THREAD.parser.parse(content)
@@ -122,14 +142,23 @@ def _small_signal(content: bytes) -> Array | dict[str, Array] | None:
             if len(value) != 1 or (key := next(iter(value))) not in KEYS:
                 return None
             value = value[key]
-        array = np.frombuffer(value.as_buffer(of_type="d"))  # flattened; raises unless all are numbers
-        if lists > 1:
-            if len(value) != lists - 1 or {len(row) * len(value) for row in value} != {len(array)}:
-                return None
-            array = array.reshape(len(value), -1)
-    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError):
+        shape, numbers = _numbers(value, content)
+    except NOT_NUMBERS:
         return None
+    array = np.ndarray(shape, np.float64, numbers)
     return {key: array} if is_wrapped else array
+
+
+def _numbers(value: Any, content: bytes) -> tuple[tuple[int, ...], Any]:
+    """Return the shape and the doubles of the only array in some content, without making a Python float of each."""
+    numbers = value.as_buffer(of_type="d")  # It is flattened, and raises unless all are numbers.
+    count = numbers.size // 8
+    if content.find(b"[") == content.rfind(b"["):  # Searching is faster than counting.
+        return (count,), numbers
+    rows = len(value)
+    if rows > MOST_ROWS or rows != content.count(b"[") - 1 or {len(row) * rows for row in value} != {count}:
+        raise ValueError("The rows differ, or hold lists.")
+    return (rows, count // rows), numbers
 
 
 def _sliced(content: bytes, start: int, end: int) -> Array | None:

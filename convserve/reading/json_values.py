@@ -1,6 +1,6 @@
 """The one reading of JSON, for requests and files alike: which values are samples, batches, tables or files."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import IO, Any
@@ -9,10 +9,10 @@ import numpy as np
 from PIL import Image
 
 from convserve.errors import InputError, shorten
-from convserve.items import Batch, Item
+from convserve.items import Array, Batch, Item
 from convserve.reading import forms
 from convserve.reading.arrays import from_lists, from_tensor, read_array
-from convserve.reading.json_text import json_lines, parse_request_json
+from convserve.reading.json_text import json_lines, parse_alike, parse_request_json
 from convserve.reading.options import ReadOptions, unusable
 from convserve.reading.tables.cells import is_number
 from convserve.reading.tables.names import key
@@ -28,6 +28,17 @@ JUDGED_ITEMS = 100
 def read_json(content: bytes, item: Item, options: ReadOptions) -> Iterable[Item]:
     value = parse_request_json(content, options.limits)
     return read_array(value, item, options) if type(value) is np.ndarray else read_value(value, item, options)
+
+
+def read_alike(contents: Sequence[bytes], options: ReadOptions) -> Array | None:
+    """Return [body, channel, step] if each body is one bare signal of the model's shape, and otherwise None."""
+    contract = options.contract
+    if not contract or contract.kind != "signal" or not contents[0].startswith(b"["):
+        return None
+    values = parse_alike(contents, options.limits)
+    if values is None or values.shape[1:] not in options.plain_shapes:
+        return None
+    return values.reshape(-1, *contract.shape)
 
 
 def read_json_lines(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[Item]:

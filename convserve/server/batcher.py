@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from convserve.errors import UnavailableError
 from convserve.limits import MAX_BATCH, MIB
@@ -47,8 +47,13 @@ class Model(Protocol):
     def run(self, payloads: list[Any]) -> list[Any]:
         """Return a result or an exception for each: either of small payloads that were prepared, or of one large."""
 
+    def run_alike(self, payloads: list[Any]) -> list[Any] | None:
+        """A quick model is offered small payloads unprepared. It may take them if it sees that each is one sample."""
+        return None
+
 
 Job = tuple[Payload, Callable[[Any], None]]
+Results = TypeVar("Results")
 
 
 class Lane:
@@ -139,11 +144,13 @@ class Batcher:
     def _start_batch(self, lane: Lane) -> None:
         model = lane.queue.model
         is_inline = model.batch_seconds <= INLINE_BATCH_SECONDS and not lane.is_large
+        if is_inline and self._ran_alike(lane):
+            return
         jobs = self._take_batch(lane, is_inline)
         if not jobs:
             return
         if is_inline:
-            self._finish(lane.queue, jobs, _run(model, jobs))
+            self._finish(lane.queue, jobs, _run(model.run, jobs))
             return
 
         def finish(running: asyncio.Future[list[Any]]) -> None:
@@ -154,7 +161,17 @@ class Batcher:
 
         lane.running += 1
         self._large_running += lane.is_large
-        self._loop.run_in_executor(self._threads, _run, model, jobs).add_done_callback(finish)
+        self._loop.run_in_executor(self._threads, _run, model.run, jobs).add_done_callback(finish)
+
+    def _ran_alike(self, lane: Lane) -> bool:
+        model = lane.queue.model
+        jobs = lane.waiting[: model.batch_size]
+        results = _run(model.run_alike, jobs) if jobs else None
+        if results is None:
+            return False
+        del lane.waiting[: len(jobs)]
+        self._finish(lane.queue, jobs, results)
+        return True
 
     def _take_batch(self, lane: Lane, is_inline: bool) -> list[Job]:
         """Preparing a batch in one go, not between system calls, keeps its code in the CPU's caches."""
@@ -206,11 +223,11 @@ class Batcher:
                     lane.waiting.append(job)
 
 
-def _run(model: Model, jobs: list[Job]) -> list[Any]:
+def _run(run: Callable[[list[Any]], Results], jobs: list[Job]) -> Results | list[Exception]:
     payloads, now = [payload for payload, _ in jobs], perf_counter()
     for payload in payloads:
         payload.started = now
     try:
-        return model.run(payloads)
+        return run(payloads)
     except Exception as error:
         return [error] * len(jobs)

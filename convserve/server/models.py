@@ -38,6 +38,7 @@ class Query(Payload):
     is_plain = True  # Its entries are the usual rankings, which are made for a whole batch at once.
     is_traffic = True  # Metrics count its answers, and watchers see them.
     only_sample: int | None = None  # If it is set, this one of the input's samples or windows is explained alone.
+    content = b""  # A plain query reads these bytes.
     items: list[Item]
 
     def read(self, predictor: Predictor) -> list[Item]:
@@ -53,6 +54,10 @@ class Query(Payload):
 
     def write(self, items: list[Item], entries: list[Any]) -> object:
         """The entries are those of the items that have no error, in order."""
+        raise NotImplementedError
+
+    def write_answer(self, answer: Any) -> object:
+        """Write a plain query's result from a ranking, or from lists of them."""
         raise NotImplementedError
 
 
@@ -100,6 +105,16 @@ class BundleModel(Model):
                 results.append(query.write(items, entries))
             start = end
         return results
+
+    def run_alike(self, queries: list[Query]) -> list[object] | None:
+        """Each step is taken once for all the queries, which get no items. Watchers need those."""
+        bodies = [query.content for query in queries if query.is_plain]
+        samples = self.predictor.alike(bodies) if len(bodies) == len(queries) and not self.watchers else None
+        if samples is None:
+            return None
+        answers = self.predictor.run(samples)
+        metrics.batches.append((self.key, answers))
+        return [query.write_answer(ranking) for query, ranking in zip(queries, answers.rankings(), strict=True)]
 
     def _show(self, batch: Answered) -> None:
         for watcher in self.watchers:

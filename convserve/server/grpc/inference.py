@@ -13,6 +13,7 @@ from convserve.reading.forms import FIELDS
 from convserve.server.grpc.messages import MESSAGES
 from convserve.server.http.app import Request
 from convserve.server.http.replies import Reply
+from convserve.server.models import BundleModel
 from convserve.server.protocols import Service, tensors
 from convserve.server.protocols.tensors import Inference, Output
 from convserve.server.protocols.torchserve import Prediction
@@ -52,12 +53,17 @@ class GrpcInference(Inference):
 
 
 class GrpcPrediction(Prediction):
-    def read(self, predictor: Predictor) -> list[Item]:
-        fields = self.request.fields or {}
+    def __init__(self, request: Request, model: BundleModel) -> None:
+        super().__init__(request, model)
+        fields = request.fields or {}
         names = [name for name in fields if name in FIELDS] or list(fields)
-        if len(names) != 1:
+        self._has_one_input = len(names) == 1
+        self.content = fields[names[0]] if self._has_one_input else b""
+
+    def read(self, predictor: Predictor) -> list[Item]:
+        if not self._has_one_input:
             raise InputError("Send the sample as the input named 'data'.")
-        return predictor.read(fields[names[0]])
+        return super().read(predictor)
 
 
 def infer(service: Service, request: Request) -> Coroutine[Any, Any, None] | None:

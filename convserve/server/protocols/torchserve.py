@@ -22,7 +22,7 @@ class Prediction(Query):
     has_details = False
 
     def __init__(self, request: Request, model: BundleModel) -> None:
-        self.request, self.model = request, model
+        self.request, self.model, self.content = request, model, request.body
         self.size, self.arrived, self.started = len(request.body), request.arrived, request.arrived
         self.is_large = self.size > SMALL_BODY or self.explains
         if request.call.options:
@@ -54,13 +54,15 @@ class Prediction(Query):
         return self.request.client.is_gone()
 
     def read(self, predictor: Predictor) -> list[Item]:
-        return predictor.read(self.request.body)
+        return predictor.read(self.content)
 
     def entries(self, answers: Answers) -> list[Any]:
         return list(answers.each(self.top_k)) if self.has_details else super().entries(answers)
 
     def write(self, items: list[Item], entries: list[Any]) -> Reply | Exception:
-        answer = (as_detailed_reply if self.has_details else as_reply)(items, iter(entries))
+        return self.write_answer((as_detailed_reply if self.has_details else as_reply)(items, iter(entries)))
+
+    def write_answer(self, answer: Any) -> Reply:
         if self.envelope:
             answer = {self.envelope: answer if isinstance(answer, list) else [answer]}
         return Reply(200, orjson.dumps(answer, option=JSON_OPTIONS), self.model.headers)
