@@ -1,80 +1,108 @@
-"""gRPC on one core beside V2 over HTTP, with one digit a call: python -m benchmarks.grpc_calls [CALLS]"""
+"""gRPC on one core beside MLServer, with one digit a call as a tensor for LeNet.
 
+    python -m benchmarks.grpc_calls [--rounds 3] [--seconds 3]
+
+It needs h2load, and MLServer in an environment of its own: `make .tools/mlserver/.installed`.
+"""
+
+import argparse
 import json
 import re
 import shutil
 import struct
 import subprocess
-import sys
 import tempfile
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import median
 
+import grpc
 import numpy as np
 from PIL import Image
 
-from benchmarks import servers, workloads
+import convserve
 from convserve.server.grpc.messages import MESSAGES
 
-GRPC = ["-H", "content-type: application/grpc", "-H", "te: trailers"]
-SEVEN = workloads.DIGITS / "seven.png"
+from .servers import CORES, HERE, PORTS, post, started
+from .workloads import DIGITS, STORE, models, print_table, spread
+
+MLSERVER = HERE.parent / ".tools/mlserver/bin/python"
+METHOD = "/inference.GRPCInferenceService/ModelInfer"
+OURS = "convserve"
 
 
-def framed(message) -> bytes:
-    content = message.SerializeToString()
-    return struct.pack(">BI", 0, len(content)) + content
+def ours(folder: Path, port: int):
+    shutil.copytree(models() / "lenet", folder / "model_store/lenet")
+    return started(["-m", "convserve", "serve", "--port", port, "--grpc-port", port + 3, "--device", "cpu"], folder)
 
 
-def cases(port: int) -> dict:
-    """Each has a URL, a body and more of h2load's arguments."""
-    pixels = np.float32(np.array(Image.open(SEVEN)) / 255).tobytes()
+def mlserver(folder: Path, port: int, batch: int):
+    """It runs the model in its own process, which is its fastest setting on one core."""
+    settings = {"host": "127.0.0.1", "http_port": port, "grpc_port": port + 3, "metrics_port": port + 2}
+    settings |= {"parallel_workers": 0, "debug": False, "metrics_endpoint": None}
+    model = {"name": "lenet", "implementation": "mlserver_peer.Classifier"}
+    model |= {"parameters": {"uri": str(STORE / "lenet/1/model.onnx")}}
+    model |= {"max_batch_size": batch, "max_batch_time": 0.001} if batch > 1 else {}
+    (folder / "settings.json").write_text(json.dumps(settings))
+    (folder / "model-settings.json").write_text(json.dumps(model))
+    shutil.copy(HERE / "mlserver_peer.py", folder)
+    return started([MLSERVER.with_name("mlserver"), "start", "."], folder, python=MLSERVER)
+
+
+def check_answer(port: int, message: bytes, expected: float) -> None:
+    post(f"http://127.0.0.1:{port}/v2/models/lenet/ready", None, {})
+    with grpc.insecure_channel(f"127.0.0.1:{port + 3}") as channel:
+        reply = channel.unary_unary(METHOD)(message, wait_for_ready=True, timeout=60)
+    raw = MESSAGES["InferResponse"].FromString(reply).raw_output_contents[0]
+    if abs(np.frombuffer(raw, np.float32).max() - expected) > 1e-4:
+        raise SystemExit(f"The server on port {port} gave a wrong answer.")
+
+
+def calls_a_second(port: int, body: Path, clients: int, seconds: int) -> float:
+    command = ["taskset", "-c", CORES[-1], "h2load", "-D", seconds, "-c", clients, "-d", body]
+    command += ["-H", "content-type: application/grpc", "-H", "te: trailers", f"http://127.0.0.1:{port + 3}{METHOD}"]
+    output = subprocess.check_output(list(map(str, command)), text=True)
+    # A call that fails has HTTP's status 200 too, but no message.
+    answered, data_bytes = (int(re.search(found, output)[1]) for found in (r"(\d+) 2xx", r"\((\d+)\) data"))
+    if data_bytes < 40 * (answered - clients):
+        raise SystemExit(f"Calls to port {port + 3} failed.")
+    return float(re.search(r"([\d.]+) req/s", output)[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=3)
+    arguments = parser.parse_args()
+    if not shutil.which("h2load") or not MLSERVER.exists():
+        raise SystemExit("This needs h2load (apt install nghttp2-client) and make .tools/mlserver/.installed.")
+    pixels = np.float32(np.array(Image.open(DIGITS / "seven.png")) / 255)
     tensor = {"name": "input", "datatype": "FP32", "shape": [1, 1, 28, 28]}
-    head = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": len(pixels)}}]}).encode()
-    infer = MESSAGES["InferRequest"](name="lenet", inputs=[tensor], raw_input_contents=[pixels])
-    prediction = MESSAGES["PredictionsRequest"](name="lenet", input=[{"key": "data", "value": SEVEN.read_bytes()}])
-    grpc = f"http://127.0.0.1:{port + 3}"
-    return {
-        "V2 over HTTP": (
-            f"http://127.0.0.1:{port}/v2/models/lenet/infer",
-            head + pixels,
-            ["--h1", "-H", f"inference-header-content-length: {len(head)}"],
-        ),
-        "ModelInfer": (f"{grpc}/inference.GRPCInferenceService/ModelInfer", framed(infer), GRPC),
-        "Predictions": (
-            f"{grpc}/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions",
-            framed(prediction),
-            GRPC,
-        ),
+    message = MESSAGES["InferRequest"](name="lenet", inputs=[tensor], raw_input_contents=[pixels.tobytes()])
+    content, expected = message.SerializeToString(), max(convserve.load("lenet", models()).predict(pixels).values())
+    servers = {
+        OURS: ours,
+        "MLServer": lambda *at: mlserver(*at, 1),
+        "MLServer, batch 32": lambda *at: mlserver(*at, 32),
     }
-
-
-def calls_a_second(url: str, body: Path, arguments: list, clients: int, calls: int) -> float:
-    command = ["taskset", "-c", servers.CORES[-1], "h2load", "-n", calls, "-c", clients, "-d", body, *arguments, url]
-    return float(re.search(r"([\d.]+) req/s", subprocess.check_output(list(map(str, command)), text=True))[1])
-
-
-def answered(port: int) -> int:
-    """A gRPC call that fails has HTTP's status 200 too, so the server's own count is checked."""
-    reply = servers.post(f"http://127.0.0.1:{port}/v2/models/lenet/stats", None, {})
-    return json.loads(reply)["model_stats"][0]["inference_stats"]["success"]["count"]
-
-
-def main(calls: int = 30_000) -> None:
-    if not shutil.which("h2load"):
-        raise SystemExit("This needs h2load (apt install nghttp2-client).")
-    port, store = next(servers.PORTS), workloads.models()
-    arguments = ["-m", "convserve", "serve", "--store", store, "--port", port, "--grpc-port", port + 3]
-    with tempfile.TemporaryDirectory() as folder, servers.started(arguments, Path(folder)) as family:
-        print("| Call | Clients | Calls a second | Server's CPU a call, µs |\n|---|---|---|---|")
-        for name, (url, content, extra) in cases(port).items():
-            (body := Path(folder) / "body").write_bytes(content)
-            for clients in (1, 64):
-                before, cpu_before = answered(port), sum(sum(each.cpu_times()[:2]) for each in family())
-                rate = calls_a_second(url, body, extra, clients, calls)
-                cpu = sum(sum(each.cpu_times()[:2]) for each in family()) - cpu_before
-                if answered(port) - before != calls:
-                    raise SystemExit(f"Some {name} calls failed.")
-                print(f"| {name} | {clients} | {rate:,.0f} | {cpu / calls * 1e6:.0f} |", flush=True)
+    rates, delays, ports = defaultdict(list), defaultdict(list), {name: next(PORTS) for name in servers}
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (home / "body").write_bytes(struct.pack(">BI", 0, len(content)) + content)
+        for name, start in servers.items():
+            stack.enter_context(start(Path(tempfile.mkdtemp(dir=home)), ports[name]))
+        for _ in range(arguments.rounds):
+            for name, port in ports.items():
+                check_answer(port, content, expected)
+                rates[name].append(calls_a_second(port, home / "body", 64, arguments.seconds))
+                delays[name].append(1000 / calls_a_second(port, home / "body", 1, 1))
+    rows = []
+    for name in servers:
+        speed, delay = (median(np.divide(figures[OURS], figures[name])) for figures in (rates, delays))
+        rows.append([name, spread(rates[name], 0), f"{speed:.2f}", spread(delays[name], 2), f"{delay:.2f}"])
+    print_table("gRPC", ["Server", "Calls/s, 64 clients", "Ours / theirs", "Mean ms, 1 client", "Ours / theirs"], rows)
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main()

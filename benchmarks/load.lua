@@ -1,17 +1,21 @@
 -- Posts each file of a folder in turn, and prints the result as JSON. Arguments: FOLDER COUNT
-local requests, turn = {}, 0
+-- Each request has an id of its own, as behind a proxy.
+local requests, count, sent = {}, 0, 0
 
 function init(args)
-  for index = 0, tonumber(args[2]) - 1 do
+  count = tonumber(args[2])
+  for index = 0, count - 1 do
     local file = assert(io.open(args[1] .. "/" .. index, "rb"))
-    requests[index] = wrk.format("POST", nil, nil, file:read("*a"))
+    local first_line, rest = wrk.format("POST", nil, nil, file:read("*a")):match("^(.-\r\n)(.*)$")
+    requests[index] = { first_line .. "X-Request-ID: 5f0c1c1e-9d2b-4c8e-a1f3-", "\r\n" .. rest }
     file:close()
   end
 end
 
 function request()
-  turn = (turn + 1) % (#requests + 1)
-  return requests[turn]
+  sent = sent + 1
+  local parts = requests[sent % count]
+  return parts[1] .. string.format("%012x", sent) .. parts[2]
 end
 
 function done(summary, latency)

@@ -1,8 +1,10 @@
 """The servers that convserve is compared with, written as their own guides suggest.
 
-    python peers.py mosec|mosec-with-our-decoders|fastapi|litserve BUNDLE BATCH_SIZE --port N
+    python peers.py mosec|mosec-tuned|fastapi|litserve BUNDLE BATCH_SIZE --port N
 
-All run the plain model.onnx on one thread, with logging off. In TorchServe, this file is the tuned handler.
+All run on one thread, with logging off, and on the plain model.onnx. Only mosec-tuned borrows from convserve: it has
+the rewritten graph, if there is one, and decodes a large JPEG at reduced size. In TorchServe, this file is the bare
+handler.
 """
 
 import io
@@ -14,21 +16,35 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import orjson
+import soundfile
 from PIL import Image
 
 
 class Classifier:
-    def __init__(self, folder):
+    def __init__(self, folder, is_tuned=False):
         manifest = json.loads(Path(folder, "manifest.json").read_text())
         self.labels, self.is_image = manifest["labels"], manifest["input"]["kind"] == "image"
+        self.shape, self.is_tuned = manifest["input"]["shape"], is_tuned
+        graph = "model.cpu.onnx" if is_tuned and "model.cpu.onnx" in manifest["files"] else "model.onnx"
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        self.session = onnxruntime.InferenceSession(Path(folder, "model.onnx"), options)
+        self.session = onnxruntime.InferenceSession(Path(folder, graph), options)
 
     def decode(self, body):
+        if self.is_image and self.shape[0] == 3:
+            return self.decode_photo(Image.open(io.BytesIO(body)))
         if self.is_image:
             return np.asarray(Image.open(io.BytesIO(body)), np.float32)[None] / 255
+        if body[:4] == b"RIFF":
+            return soundfile.read(io.BytesIO(body), dtype="float32")[0][None]
         return np.array(orjson.loads(body), np.float32)[None]
+
+    def decode_photo(self, photo):
+        size = self.shape[2], self.shape[1]
+        if self.is_tuned:
+            photo.draft("RGB", size)
+        resized = photo.convert("RGB").resize(size, Image.Resampling.BILINEAR)
+        return np.asarray(resized, np.float32).transpose(2, 0, 1) / 255
 
     def answers(self, samples):
         logits = self.session.run(None, {"input": np.array(samples)})[0]
@@ -54,7 +70,8 @@ if __name__ in ("__main__", "__mp_main__"):
         class Worker(mosec.Worker):
             def __init__(self):
                 super().__init__()
-                self.model, self.deserialize = loaded(folder), loaded(folder).decode
+                self.model = loaded(folder, peer == "mosec-tuned")
+                self.deserialize = self.model.decode
 
             def forward(self, data):
                 return self.model.answers(data) if batch > 1 else self.model.answers([data])[0]
@@ -62,18 +79,9 @@ if __name__ in ("__main__", "__mp_main__"):
             def serialize(self, data):
                 return orjson.dumps(data)
 
-        class WithOurDecoders(Worker):
-            def __init__(self):
-                import convserve
-
-                super().__init__()
-                ours = convserve.load(Path(folder).parent.name, Path(folder).parent.parent, device="cpu")
-                self.deserialize = lambda body: ours.read(bytes(body))
-                self.forward = lambda requests: self.model.answers([items[0].value for items in ours.prepare(requests)])
-
         if __name__ == "__main__":
             server = mosec.Server()
-            server.append_worker(Worker if peer == "mosec" else WithOurDecoders, max_batch_size=batch, max_wait_time=1)
+            server.append_worker(Worker, max_batch_size=batch, max_wait_time=1)
             server.run()
     elif peer == "fastapi":
         import fastapi

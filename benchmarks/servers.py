@@ -31,9 +31,9 @@ PORTS = _free_ports()
 
 
 @contextmanager
-def started(arguments, folder: Path, cores=CORES[:1]):
+def started(arguments, folder: Path, cores=CORES[:1], python=sys.executable):
     """Yields a function that lists the server's processes."""
-    command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, *map(str, arguments)]
+    command = ["taskset", "-c", ",".join(map(str, cores)), str(python), *map(str, arguments)]
     env = os.environ | {"TMPDIR": str(folder), "TEMP": str(folder)}
     with subprocess.Popen(
         command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL

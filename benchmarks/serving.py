@@ -1,6 +1,6 @@
 """Throughput and latency beside other servers, on loopback.
 
-    python -m benchmarks.serving [--rounds 3] [--seconds 3] [--only mosec] [--chart FILE.png]
+    python -m benchmarks.serving [--rounds 3] [--seconds 2] [--models lenet small] [--only mosec] [--chart FILE.png]
 
 Each server is pinned to one core and wrk to another. Rounds alternate between the servers, and ratios are
 taken within a round. Needs Linux, two cores, wrk, Java and the bench extra.
@@ -9,12 +9,16 @@ taken within a round. Needs Linux, two cores, wrk, Java and the bench extra.
 import argparse
 import base64
 import json
+import shutil
 import tempfile
 import zipfile
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import cache
+from itertools import product
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,16 +26,32 @@ import convserve
 
 from .chart import draw
 from .servers import HERE, PORTS, post, signal_all, started, torchserve_arguments, wrk
-from .workloads import PAYLOADS, STORE, made, models, payloads, print_table, spread
+from .workloads import STORE, made, models, payloads, print_table, spread
 
 WORK = {
     "lenet": "Classic LeNet, 28x28 PNG",
     "small": "Two-convolution 1D-CNN, 140 JSON floats",
+    "imported": "Imported LeNet, 28x28 PNG",
     "cnn1d": "Default cnn1d, 140 JSON floats",
+    "backbone": "Default photo model, 2-megapixel JPEG",
+    "sound": "Default spectrogram model, one second of WAV",
 }
+ON_EVERY_SERVER = ("lenet", "small")  # The other models run on the fastest peer alone.
 OURS, INT8 = "convserve", "convserve, int8"
-BATCHES = {"mosec": (1, 32, 64), "mosec-with-our-decoders": (32,), "fastapi": (1,), "litserve": (1, 32)}
-NAMES = {"mosec-with-our-decoders": "mosec, with our decoders", "fastapi": "FastAPI", "litserve": "LitServe"}
+BATCHES = {"mosec": (1, 32, 64), "mosec-tuned": (1, 32, 64), "fastapi": (1,), "litserve": (1, 32)}
+HEAVY_BATCHES = {"backbone": (1, 8), "sound": (1, 32)}
+NAMES = {"mosec-tuned": "mosec, on our graph", "fastapi": "FastAPI", "litserve": "LitServe"}
+CHECKED = 10
+TOLERANCE, LOOSE_TOLERANCE = 1e-4, 0.05  # The second is for int8, and for photos that are shrunk in another way.
+
+
+class Target(NamedTuple):
+    model: str
+    name: str
+    url: str
+    waits: bool = False  # It waits for a batch to fill, and the same server has a setting that does not.
+
+
 # TorchServe's image classifier, with only the transform changed. The bundle's model normalises by itself.
 STOCK_HANDLER = """
 from torchvision import transforms
@@ -58,30 +78,40 @@ def write_archive(path: Path, model: str, batch: int | None) -> None:
         archive.writestr("MAR-INF/MANIFEST.json", json.dumps({"runtime": "python", "model": described}))
 
 
-def torchserve(home: Path, is_tuned: bool):
+def torchserve(home: Path, models: list[str], is_tuned: bool):
     port, folder, targets = next(PORTS), Path(tempfile.mkdtemp(dir=home)), []
-    for model, batch in [(model, batch) for model in WORK for batch in (1, 32)] if is_tuned else [("lenet", None)]:
+    for model, batch in product(models, (1, 32) if is_tuned else (None,)):
         write_archive(folder / f"{model}{batch}.mar", model, batch)
         url = f"http://127.0.0.1:{port}/predictions/{model}{batch}"
-        targets.append((model, f"TorchServe, {'tuned' if is_tuned else 'stock'}", url))
+        targets.append(Target(model, f"TorchServe, {'bare handler' if is_tuned else 'stock'}", url, batch == 32))
     return torchserve_arguments(folder, port, ["disable_system_metrics=true"] * is_tuned, is_tuned), folder, targets
 
 
-def servers(home: Path):
-    """Each one's command, its folder, and for each of its settings the model, the server's name and the URL."""
-    for name, command in [(OURS, "serve"), ("TorchServe, our handler", "torchserve")]:
-        port = next(PORTS)
-        targets = [(model, name, f"http://127.0.0.1:{port}/predictions/{model}") for model in WORK]
-        targets += [("lenet", INT8, f"{targets[0][2]}/2")] * (name == OURS)
-        arguments = ["-m", "convserve", command, "--store", STORE, "--port", port, "--device", "cpu"]
-        yield arguments, tempfile.mkdtemp(dir=home), targets
-    yield from (torchserve(home, is_tuned) for is_tuned in (False, True))
+def ours(home: Path, models: list[str], name: str, command: str):
+    port, folder = next(PORTS), Path(tempfile.mkdtemp(dir=home))
+    for model in models:
+        shutil.copytree(STORE / model, folder / "model_store" / model)
+    targets = [Target(model, name, f"http://127.0.0.1:{port}/predictions/{model}") for model in models]
+    if name == OURS and "lenet" in models:
+        targets.append(Target("lenet", INT8, f"http://127.0.0.1:{port}/predictions/lenet/2"))
+    return ["-m", "convserve", command, "--port", port, "--device", "cpu"], folder, targets
+
+
+def servers(home: Path, models: list[str]):
+    """Yield each one's command, its folder, and a target for each of its settings."""
+    everywhere = [model for model in models if model in ON_EVERY_SERVER]
+    yield ours(home, models, OURS, "serve")
+    yield ours(home, everywhere, "TorchServe, our handler", "torchserve")
+    yield torchserve(home, everywhere, is_tuned=True)
+    yield torchserve(home, ["lenet"] * ("lenet" in models), is_tuned=False)
     for peer, batches in BATCHES.items():
-        for model, batch in ((model, batch) for model in WORK for batch in batches):
-            port = next(PORTS)
-            command = [HERE / "peers.py", peer, STORE / model / "1", batch, "--port", port, "--address", "127.0.0.1"]
-            command += ["--log-level", "error", "--path", home / f"mosec{port}"]
-            yield command, home, [(model, NAMES.get(peer, peer), f"http://127.0.0.1:{port}/inference")]
+        for model in models if peer.startswith("mosec") else everywhere:
+            for batch in HEAVY_BATCHES.get(model, batches):
+                port = next(PORTS)
+                command = [HERE / "peers.py", peer, STORE / model / "1", batch, "--port", port]
+                command += ["--address", "127.0.0.1", "--log-level", "error", "--path", home / f"mosec{port}"]
+                url = f"http://127.0.0.1:{port}/inference"
+                yield command, home, [Target(model, NAMES.get(peer, peer), url, batch > 1)]
 
 
 def requests_for(model: str, name: str) -> tuple[Path, dict]:
@@ -97,16 +127,25 @@ def requests_for(model: str, name: str) -> tuple[Path, dict]:
     return made(f"wrapped-{model}", wrap), {"Content-Type": "application/json"}
 
 
-def check_answers(model: str, name: str, url: str) -> None:
-    reference, (folder, headers) = (
-        convserve.load(model, STORE, format="torchscript", device="cpu"),
-        requests_for(model, name),
-    )
-    for index in map(str, range(0, PAYLOADS, 10)):
-        answer = json.loads(post(url, (folder / index).read_bytes(), headers))
-        label, probability = next(iter(reference.predict((payloads(model) / index).read_bytes()).items()))
-        if abs(answer.get(label, -1) - probability) > (0.05 if name == INT8 else 1e-4):
-            raise SystemExit(f"{name} gave a wrong answer: {answer}")
+@cache
+def expected_answers(model: str) -> list[tuple[str, float]]:
+    reference = convserve.load(model, STORE, device="cpu")
+    return [next(iter(reference.predict(payloads(model) / str(index)).items())) for index in range(CHECKED)]
+
+
+def check_answers(target: Target) -> None:
+    folder, headers = requests_for(target.model, target.name)
+    tolerance = LOOSE_TOLERANCE if target.name == INT8 or target.model == "backbone" else TOLERANCE
+    for index, (label, probability) in enumerate(expected_answers(target.model)):
+        answer = json.loads(post(target.url, (folder / str(index)).read_bytes(), headers))
+        if abs(answer.get(label, -1) - probability) > tolerance:
+            raise SystemExit(f"{target.name} gave a wrong answer: {answer}")
+
+
+def load(target: Target, clients: int, seconds: int) -> dict[str, float]:
+    if target.model == "backbone":  # The requests left in the queue at the end must not be a large share.
+        clients, seconds = min(clients, 8), 2 * seconds
+    return wrk(target.url, *requests_for(target.model, target.name), clients, seconds)
 
 
 def measure(arguments) -> tuple[dict, dict]:
@@ -114,40 +153,42 @@ def measure(arguments) -> tuple[dict, dict]:
     rates, delays = (defaultdict(lambda start=start: [start] * arguments.rounds) for start in (0, np.inf))
     with tempfile.TemporaryDirectory() as home, ExitStack() as running:
         entries = []
-        for command, folder, targets in servers(Path(home)):
-            if targets[0][1].startswith((OURS, *arguments.only)):
+        for command, folder, targets in servers(Path(home), arguments.models):
+            if targets and targets[0].name.startswith((OURS, *arguments.only)):
                 family = running.enter_context(started(command, folder))
-                for model, name, url in targets:
-                    check_answers(model, name, url)
-                    is_cold_jvm = name.startswith("TorchServe") and model == "lenet"
-                    wrk(url, *requests_for(model, name), 64, 25 if is_cold_jvm else 1)
+                for target in targets:
+                    check_answers(target)
+                if targets[0].name.startswith("TorchServe"):
+                    load(targets[0], 64, 25)  # The JVM compiles as it runs.
                 # An idle peer is frozen, since some poll and would take time from the one being measured.
-                frozen = [] if targets[0][1] == OURS else family()
+                frozen = [] if targets[0].name == OURS else family()
                 signal_all(frozen, "suspend")
-                entries += [(*target, frozen) for target in targets]
+                entries += [(target, frozen) for target in targets]
         for turn in range(arguments.rounds):
-            for model, name, url, frozen in sorted(entries, key=lambda entry: entry[0]):
+            for target, frozen in sorted(entries, key=lambda entry: entry[0].model):
+                key = target.model, target.name
                 signal_all(frozen, "resume")
-                check_answers(model, name, url)
-                rate = wrk(url, *requests_for(model, name), 64, arguments.seconds)["per_second"]
-                delay = wrk(url, *requests_for(model, name), 1, 1)["median_ms"]
+                check_answers(target)
+                rates[key][turn] = max(rates[key][turn], load(target, 64, arguments.seconds)["per_second"])
+                if not target.waits:
+                    delays[key][turn] = load(target, 1, 1)["median_ms"]
                 signal_all(frozen, "suspend")
-                rates[model, name][turn] = max(rates[model, name][turn], rate)
-                delays[model, name][turn] = min(delays[model, name][turn], delay)
     return rates, delays
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=2)
+    parser.add_argument("--models", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--only", nargs="+", default=[""], help="how the names of the peers to run begin")
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
     models()
     rates, delays = measure(arguments)
     panels = {}
-    for model, title in WORK.items():
+    for model in arguments.models:
+        title = WORK[model]
         keys = sorted((key for key in rates if key[0] == model), key=lambda key: -median(rates[key]))
         rows = []
         for key in keys:

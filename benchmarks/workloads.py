@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import soundfile
 from PIL import Image
 
 import convserve
@@ -18,7 +19,8 @@ from convserve.store.versions import Store
 HOME = Path(os.environ.get("BENCHMARK_HOME", "runs/benchmarks")).resolve()
 STORE = HOME / "store"
 DIGITS = Path(samples.__file__).parent
-PAYLOADS = 500
+PAYLOADS, LARGE_PAYLOADS = 500, 20
+SOUND_RATE = 16_000
 SMALL = {"arch": "textbook", "widths": "16,32", "kernels": 5, "strides": 1, "padding": 2, "dense": 64}
 
 
@@ -51,6 +53,26 @@ def photo(seed: int, size=(4000, 3000)) -> Image.Image:
     return Image.fromarray((np.asarray(scene) + grain).clip(0, 255).astype(np.uint8))
 
 
+def clips(count: int, seed: int = 0):
+    """Seconds of a gliding tone under noise."""
+    random, labels, seconds = np.random.default_rng(seed), np.arange(count) % 5, np.arange(SOUND_RATE) / SOUND_RATE
+    pitch = (300 + 200 * labels[:, None]) * random.uniform(0.9, 1.1, (count, 1))
+    return np.sin(2 * np.pi * pitch * seconds**1.5) / 4 + random.normal(0, 0.02, (count, SOUND_RATE)), labels
+
+
+def _import_a_tutorials_lenet(store: Path) -> None:
+    """Its weights are random, which costs the same."""
+    import torch
+    from torch import nn
+
+    torch.manual_seed(0)
+    first, second = ([nn.Conv2d(*channels, 5), nn.ReLU(), nn.MaxPool2d(2)] for channels in [(1, 20), (20, 50)])
+    network = nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, 10))
+    free_batch = {"input_names": ["input"], "dynamic_axes": {"input": {0: "batch"}}}
+    torch.onnx.export(network.eval(), (torch.zeros(1, 1, 28, 28),), HOME / "lenet.onnx", dynamo=False, **free_batch)
+    convserve.training.import_model(HOME / "lenet.onnx", "imported", mean=0, std=1, store=store)
+
+
 def _train(store: Path) -> None:
     where = {"store": store, "runs": HOME / "runs", "epochs": 3, "quiet": True, "device": "cpu"}
     train = convserve.training.train
@@ -62,6 +84,14 @@ def _train(store: Path) -> None:
     train(HOME / "colours.npz", "photos", fit="stretch", **where)
     train(HOME / "signals.npz", "cnn1d", arch="cnn1d", **where)
     train(HOME / "signals.npz", "small", **SMALL, **where)
+    for index, (clip, label) in enumerate(zip(*clips(60), strict=True)):
+        for kind in ("clips", "pictures"):
+            (HOME / kind / str(label)).mkdir(parents=True, exist_ok=True)
+        soundfile.write(HOME / f"clips/{label}/{index}.wav", clip, SOUND_RATE)
+        photo(index, (320, 240)).save(HOME / f"pictures/{label}/{index}.jpg")
+    train(HOME / "clips", "sound", arch="spectrogram", **where)
+    train(HOME / "pictures", "backbone", **where | {"epochs": None})
+    _import_a_tutorials_lenet(store)
     for name in Store(store).names():  # Only their speed matters, so they serve whatever the gate found.
         Store(store).promote(Store(store).open(name, "1"))
     convserve.training.quantize("lenet", DIGITS / "train-images-idx3-ubyte.gz", store=store)
@@ -77,7 +107,13 @@ def payloads(model: str) -> Path:
 
     def write(folder: Path) -> None:
         folder.mkdir()
-        if model == "lenet":
+        if model == "backbone":
+            for index in range(LARGE_PAYLOADS):
+                photo(index, (1632, 1224)).save(folder / str(index), "JPEG", quality=90)
+        elif model == "sound":
+            for index, clip in enumerate(clips(LARGE_PAYLOADS, seed=1)[0]):
+                soundfile.write(folder / str(index), clip, SOUND_RATE, format="WAV")
+        elif model in ("lenet", "imported"):
             for index, digit in enumerate(digits()[::9][:PAYLOADS]):
                 Image.fromarray(digit).save(folder / str(index), "PNG")
         else:
