@@ -129,6 +129,11 @@ def missing_extra(purpose: str, extra: str) -> ConvserveError:
     )
 
 
+def escaped(text: str) -> str:
+    """A file's name may hold bytes that are no text. Spell those out, so that it can be written as UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def shorten(value: object) -> str:
     """A user's value as it is quoted in a message."""
     text = (

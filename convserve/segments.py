@@ -9,7 +9,7 @@ import numpy as np
 import orjson
 
 from convserve.answers import Answers
-from convserve.errors import InputError
+from convserve.errors import InputError, escaped
 from convserve.items import Array, Item, Span
 from convserve.store.contract import SignalContract
 
@@ -41,11 +41,11 @@ def least_windows_of(contract: SignalContract) -> int:
 
 
 def noted(items: list[Item], answers: Answers) -> bytes:
-    """Write a line of JSON for each window. A file's name may hold bytes that are no text."""
+    """Write a line of JSON for each window."""
     unfamiliar = np.zeros(len(answers)) if answers.unfamiliar is None else answers.unfamiliar
     rows = iter(np.column_stack([answers.probabilities, unfamiliar]).tolist())
     lines: Iterator[list[object]] = (
-        [_as_text(item.id), item.span, item.kept, _as_text(str(item.error or "")), [] if item.error else next(rows)]
+        [escaped(item.id), item.span, item.kept, escaped(str(item.error or "")), [] if item.error else next(rows)]
         for item in items
     )
     return b"".join(orjson.dumps(line, default=list, option=orjson.OPT_APPEND_NEWLINE) for line in lines)
@@ -135,7 +135,3 @@ def _border(earlier: Span, later: Span) -> tuple[Span, Span]:
 def _stretch(run: Run, begins: Span | None, ends: Span | None) -> tuple[Item, Array | None]:
     span = Span(begins.start, ends.end, begins.start_time, ends.end_time) if begins and ends else None
     return replace(run.first, span=span), None if run.first.error else run.total / run.count
-
-
-def _as_text(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

@@ -65,10 +65,15 @@ def have_the_same_shape(logits: Array, expected: Array, share: float) -> bool:
     return bool(np.abs(got - wanted).max() <= share * np.abs(wanted).max() + rounding)
 
 
+def has_a_gpu() -> bool:
+    """This is quick, and does not say whether an engine can use it."""
+    return GPU_DEVICE_FILE.exists()
+
+
 def resolve_device(device: str) -> str:
     if device != "auto":
         return device
-    if GPU_DEVICE_FILE.exists() and importlib.util.find_spec("torch"):
+    if has_a_gpu() and importlib.util.find_spec("torch"):
         import torch
 
         return "cuda" if torch.cuda.is_available() else "cpu"
@@ -90,7 +95,7 @@ def choose_engine(bundle: Bundle, format: Format, device: str) -> tuple[Format, 
 
 
 def _onnx_has_a_gpu() -> bool:
-    if not GPU_DEVICE_FILE.exists():
+    if not has_a_gpu():
         return False
     from convserve.engines.onnx import can_use_cuda
 

@@ -1,6 +1,6 @@
 """What a reader knows about its job."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -52,6 +52,8 @@ class ReadOptions:
     limits: Limits = field(default_factory=Limits.for_own_files)
     trusts_columns: bool = False  # Every column of numbers that has no role is a channel, without a question.
     is_request: bool = False  # A stranger's bytes get only the formats whose cost the limits bound.
+    share_out: Callable[[Iterable[Any]], Iterator[Any]] | None = None
+    """It has workers read each `Part` of the file. With it, a large table's items may hold parts in place of rows."""
 
     @cached_property
     def plain_shapes(self) -> dict[tuple[int, ...], bool]:

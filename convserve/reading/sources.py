@@ -4,7 +4,6 @@ import glob
 import io
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -14,7 +13,6 @@ from typing import IO
 
 from convserve.errors import InputError, SourceError
 from convserve.items import File, Item
-from convserve.limits import MIB
 from convserve.reading import images, uris
 from convserve.reading.datasets import folders, label_lists, splits
 from convserve.reading.datasets.clutter import is_clutter
@@ -67,6 +65,17 @@ class Disk:
 
     def identity(self, folder: str) -> str:
         return os.path.realpath(folder)
+
+    def file(self, size: int, stamp: object, path: str) -> File:
+        """Make anew a file that was listed."""
+        return File(partial(io.FileIO, path) if path else _refuse_to_open, size, stamp, path)
+
+    def is_unchanged(self, file: File) -> bool:
+        try:
+            status = os.stat(file.path)  # noqa: PTH116
+        except OSError:
+            return False
+        return (status.st_size, _stamp(status)) == (file.size, file.stamp)
 
 
 @dataclass(frozen=True)
@@ -124,12 +133,12 @@ class Source:
             items = read_item(file, options)
             head = list(islice(items, 2))
             if self._is_alone(file) and len(head) == 1 and head[0].error and head[0].id == file.id:
-                self._check_unchanged(file)
+                self.check_unchanged(file)
                 raise head[0].error.at(self.shown)
             for item in chain(head, items):
                 options = options if options.contract else with_columns_of(item, options)
                 yield item
-            self._check_unchanged(file)
+            self.check_unchanged(file)
         if is_empty:
             raise InputError(f"There are no files in {self.shown}.")
 
@@ -139,19 +148,14 @@ class Source:
     def _is_alone(self, file: Item) -> bool:
         return self.file is not None and type(file.value) is File and file.value.path == self.file.path
 
-    def _check_unchanged(self, file: Item) -> None:
+    def check_unchanged(self, file: Item) -> None:
         """A log that is cut or overwritten while it is read just ends early, with no error of its own."""
         before = file.value
         if type(before) is FileSet:
             for member in before.members.values():
-                self._check_unchanged(member)
-        if type(before) is not File or not before.path or (before.is_remote and (before.size or 0) <= MIB):
-            return
-        with suppress(FileNotFoundError):
-            now = self.storage.entry(before.path)
-            if now and (now.size, now.stamp) == (before.size, before.stamp):
-                return
-        raise SourceError(f"{file.id} changed while it was read. Run the command again on a file that is at rest.")
+                self.check_unchanged(member)
+        if type(before) is File and before.path and not self.storage.is_unchanged(before):
+            raise SourceError(f"{file.id} changed while it was read. Run the command again on a file that is at rest.")
 
     def _walk(self, folder: str, prefix: str, above: frozenset[str] = frozenset()) -> Iterator[Item]:
         identity = self.storage.identity(folder)
@@ -194,7 +198,11 @@ def _on_disk(path: str) -> File:
         return File(_refuse_to_open, 0)
     if not S_ISREG(status.st_mode):
         return File(_refuse_to_open, 0)
-    return File(partial(io.FileIO, path), status.st_size, (status.st_mtime_ns, status.st_ctime_ns), path)
+    return File(partial(io.FileIO, path), status.st_size, _stamp(status), path)
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_mtime_ns, status.st_ctime_ns
 
 
 def _refuse_to_open() -> IO[bytes]:

@@ -11,6 +11,7 @@ from urllib.parse import parse_qsl, unquote, urlencode
 
 from convserve.errors import InputError, SourceError, missing_extra
 from convserve.items import File
+from convserve.limits import MIB
 from convserve.store import s3
 
 URI = re.compile(r"[a-z][a-z0-9+]+://")
@@ -81,6 +82,20 @@ class ObjectStore:
     def identity(self, folder: str) -> str:
         return folder
 
+    def file(self, size: int, stamp: object, path: str) -> File:
+        opener: Any = partial(_Object, self._filesystem.fs, path)
+        return File(opener, size, stamp, path, is_remote=True)
+
+    def is_unchanged(self, file: File) -> bool:
+        """A small object comes whole in one reply, so it is not worth a second request."""
+        if (file.size or 0) <= MIB:
+            return True
+        try:
+            now = self.entry(file.path)
+        except FileNotFoundError:
+            return False
+        return now is not None and (now.size, now.stamp) == (file.size, file.stamp)
+
     def upload(self, file: Path, path: str) -> None:
         """It goes under another name first, since a stream that breaks off is closed as if it were complete."""
         folder, _, name = path.rpartition("/")
@@ -92,10 +107,9 @@ class ObjectStore:
     def _file(self, info: dict[str, Any]) -> File | None:
         if info["type"] == "directory":
             return None
-        opener: Any = partial(_Object, self._filesystem.fs, info["name"])
         # A listing may give milliseconds, where the object itself gives seconds.
         stamp = info["mtime"] and info["mtime"].replace(microsecond=0)
-        return File(opener, info["size"], stamp, info["name"], is_remote=True)
+        return self.file(info["size"], stamp, info["name"])
 
 
 class _Object(io.RawIOBase):

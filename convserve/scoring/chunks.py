@@ -1,89 +1,93 @@
-"""A job's items in chunks that can travel to another process. The same input always gives the same chunks."""
+"""A job's input in chunks. The same input always gives the same chunks, whoever scores them."""
 
-import hashlib
 import io
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
-from convserve.errors import InputError, SourceError
 from convserve.items import Batch, File, Item, Signal
-from convserve.limits import MIB
 from convserve.reading.datasets.file_sets import in_sets
 from convserve.reading.images import ImageFile
 from convserve.reading.options import ReadOptions
-from convserve.reading.sources import opened
-from convserve.scoring.inputs import Inputs, state_of
+from convserve.reading.tables.parts import Part
+from convserve.scoring.listing import CHUNK_BYTES, CHUNK_ITEMS, Group, Listing
+from convserve.scoring.work import LARGEST_WHOLE_FILE, Chunk
 
-CHUNK_ITEMS = 256
-CHUNK_BYTES = MIB
+LEAST_WHOLE_FILES = 32  # One worker takes a whole file only if it is at most this fraction of the job.
 
-
-class Chunk(NamedTuple):
-    items: list[Item]
-    position: int  # This many bytes of the input have been read.
+ShareOut = Callable[[File, Iterable[Part]], Iterator[Any]]
+"""It has workers read the parts of a file, and yields their results in order."""
 
 
 @dataclass
 class Chunker:
-    inputs: Inputs
-    fingerprint: str  # The inputs had this one when the job began.
+    listing: Listing
     options: ReadOptions
     skipped: int = 0
     """An earlier run has finished this many chunks."""
-    workers_see_this_disk: bool = True
     position: int = 0
 
-    def __iter__(self) -> Iterator[Chunk]:
-        for items in islice(self._groups(), self.skipped, None):
-            yield Chunk(items if self.workers_see_this_disk else list(self._with_local_files(items)), self.position)
+    def chunks(self, share_out: ShareOut | None) -> Iterator[Chunk]:
+        """Without `share_out`, all but images is read here, and no chunk holds more than a few samples' worth."""
+        return islice(self._all_chunks(share_out), self.skipped, None)
 
-    def _groups(self) -> Iterator[list[Item]]:
+    def _all_chunks(self, share_out: ShareOut | None) -> Iterator[Chunk]:
+        source = self.listing.source
+        if self.options.columns and self.options.columns.files:
+            files = in_sets([file for group in self.listing for file in group.files(source)], self.options)
+            yield from self._of_items(source.read(self._counted_sets(files), self.options))
+            return
+        done = 0
+        for group in self.listing:
+            self.position, done = done, done + group.size
+            if group.are_images or (share_out and self._suits_one_worker(group)):
+                yield Chunk([], done, group)
+            else:
+                yield from self._of_files(group.files(source), done, share_out)
+
+    def _suits_one_worker(self, group: Group) -> bool:
+        largest = max(2 * CHUNK_BYTES, min(LARGEST_WHOLE_FILE, self.listing.size // LEAST_WHOLE_FILES))
+        return self.listing.source.file is None and group.size <= largest
+
+    def _of_files(self, files: list[Item], end: int, share_out: ShareOut | None) -> Iterator[Chunk]:
+        source, start = self.listing.source, self.position
+        if len(files) > 1 or files[0].value.size <= CHUNK_BYTES:
+            yield from self._of_items(source.read(files, self.options))
+            return
+        [file] = files
+        counted = Item(file.id, file.value._replace(open=partial(_Counted, file.value, self, end)))
+        options = replace(self.options, share_out=share_out and partial(share_out, file.value))
+        for chunk in self._of_items(source.read([counted], options)):
+            yield Chunk([file], start + chunk.part.ranges[0].stop, part=chunk.part) if chunk.part else chunk
+
+    def _of_items(self, items: Iterable[Item]) -> Iterator[Chunk]:
         group: list[Item] = []
         size = 0
-        for item in self._items():
+        for item in items:
+            if type(item.value) is Part:
+                yield Chunk([], self.position, part=item.value)
+                continue
             group.append(item)
             size += _size(item.value)
             if len(group) >= CHUNK_ITEMS or size >= CHUNK_BYTES:
-                yield group
+                yield Chunk(group, self.position)
                 group, size = [], 0
         if group:
-            yield group
+            yield Chunk(group, self.position)
 
-    def _items(self) -> Iterator[Item]:
-        files: Iterable[Item] = self._counted_files()
-        if self.options.columns and self.options.columns.files:
-            files = in_sets(list(files), self.options)
-        for item in self.inputs.source.read(files, self.options):
-            if self.options.keep and not (item.error or (item.value.kept if type(item.value) is Batch else item.kept)):
-                raise InputError(f"--keep names columns of a table, but {item.id} is not a row of one.")
+    def _counted_sets(self, sets: list[Item]) -> Iterator[Item]:
+        for index, item in enumerate(sets):
+            self.position = self.listing.size * index // len(sets)
             yield item
-
-    def _counted_files(self) -> Iterator[Item]:
-        """The position moves within a large table or archive too."""
-        done, digest = 0, hashlib.sha256()
-        for item in self.inputs.files(self.options):
-            digest.update(state_of(item))
-            done += item.value.size
-            if item.value.size > CHUNK_BYTES and not self.inputs.source.is_left_unopened(item):
-                item.value = item.value._replace(open=partial(_Counted, item.value, self, done))
-            yield item
-            self.position = done
-        if digest.hexdigest() != self.fingerprint:
-            raise SourceError(f"The files in {self.inputs.source.shown} changed while they were read.")
-
-    def _with_local_files(self, items: list[Item]) -> Iterator[Item]:
-        """A worker on another machine reads from an object store by itself, but not from this disk."""
-        for item in items:
-            is_remote = type(item.value) is File and item.value.is_remote
-            yield from [item] if is_remote else opened([item], self.options)
 
 
 class _Counted(io.RawIOBase):
+    """It moves the position within a large table or archive."""
+
     def __init__(self, file: File, chunker: Chunker, end: int) -> None:
         self._stream: IO[bytes] = io.BytesIO()  # It is closed even if the file does not open.
         self._stream, self._chunker, self._end = file.open(), chunker, end

@@ -1,8 +1,9 @@
-"""Scoring on Ray Data. One task on this node reads; actors anywhere score, and need no store and no shared disk."""
+"""Scoring on Ray Data. One task on this node cuts the input, and actors anywhere read and score it, with no store."""
 
 import logging
 import pickle
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +12,36 @@ import ray
 import ray.data
 
 from convserve.errors import ConvserveError
+from convserve.items import File
+from convserve.reading.sources import Source
+from convserve.reading.tables.parts import Part
 from convserve.scoring.chunks import Chunker
+from convserve.scoring.processes import started_ahead
 from convserve.scoring.scorer import Scored, Scorer
+from convserve.scoring.work import is_within_reach
 from convserve.store.manifest import TORCHSCRIPT
 
 BUFFERED_BYTES = 256 << 20  # how far reading may run ahead
+ACTORS_PER_SURVEY = 2  # One task that counts lines keeps this many actors busy, even from a bucket.
 ACTORS_PER_GPU = 4  # each also decodes, which one core cannot do as fast as a GPU scores
 
 
-def score_on_ray(scorer: Scorer, chunker: Chunker, workers: int | None) -> Iterator[Scored]:
+class _OutOfReachError(ConvserveError):
+    """A machine does not see the files on this one's disk."""
+
+
+def score_on_ray(scorer: Scorer, chunker: Chunker, workers: int | None) -> Generator[Scored, None, None]:
+    """If an actor turns out not to see the files, the job goes on from there with their bytes sent along."""
+    done = chunker.skipped
+    with suppress(_OutOfReachError):
+        for scored in _scored(scorer, chunker, workers, sends_bytes=False):
+            yield scored
+            done += 1
+        return
+    yield from _scored(scorer, replace(chunker, skipped=done), workers, sends_bytes=True)
+
+
+def _scored(scorer: Scorer, chunker: Chunker, workers: int | None, *, sends_bytes: bool) -> Iterator[Scored]:
     cpus, gpus = (int(ray.cluster_resources().get(kind, 0)) for kind in ("CPU", "GPU"))
     if scorer.device == "auto":
         can_use_gpu = gpus and scorer.format != "onnx" and TORCHSCRIPT in scorer.bundle.manifest.files
@@ -39,7 +61,7 @@ def score_on_ray(scorer: Scorer, chunker: Chunker, workers: int | None) -> Itera
         handler.setLevel(logging.ERROR)
     with ray.data.DataContext.current(context):
         chunks = ray.data.read_datasource(
-            _Chunks(replace(chunker, workers_see_this_disk=False)),
+            _Chunks(chunker, actors, sends_bytes),
             override_num_blocks=1,
             num_cpus=0,  # a head node often has none to give
             label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
@@ -60,9 +82,10 @@ def score_on_ray(scorer: Scorer, chunker: Chunker, workers: int | None) -> Itera
 
 
 class _Chunks(ray.data.Datasource):  # type: ignore[misc]
-    def __init__(self, chunker: Chunker) -> None:
+    def __init__(self, chunker: Chunker, actors: int, sends_bytes: bool) -> None:
         super().__init__()
-        self._chunker = chunker
+        self._chunker, self._actors, self._sends_bytes = chunker, actors, sends_bytes
+        self._source = chunker.listing.source
 
     def estimate_inmemory_data_size(self) -> None:
         return None
@@ -74,11 +97,31 @@ class _Chunks(ray.data.Datasource):  # type: ignore[misc]
     def _blocks(self) -> Iterator[Any]:
         index = 0
         try:
-            for chunk in self._chunker:
-                yield pyarrow.table({"index": [index], "work": [pickle.dumps(chunk)]})
+            for chunk in self._chunker.chunks(self._share_out):
+                work = chunk.with_its_bytes(self._source, self._chunker.options) if self._sends_bytes else chunk
+                yield pyarrow.table({"index": [index], "work": [pickle.dumps(work)]})
                 index += 1
         except (ConvserveError, OSError) as error:  # as a row, so that the user gets it without Ray's wrapping
             yield pyarrow.table({"index": [index], "work": [pickle.dumps(error)]})
+
+    def _share_out(self, file: File, parts: Iterable[Part]) -> Iterator[Any]:
+        if self._sends_bytes and not file.is_remote:
+            yield from (part.read(file) for part in parts)
+            return
+        # The actors hold every CPU, and these tasks are brief.
+        read = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_read_part)
+        tasks = (read.remote(part, file, self._source) for part in parts)
+        for result in map(ray.get, started_ahead(tasks, 1 + self._actors // ACTORS_PER_SURVEY)):
+            if isinstance(result, Exception):
+                raise result
+            yield result
+
+
+def _read_part(part: Part, file: File, source: Source) -> Any:
+    try:
+        return part.read(file) if is_within_reach(file, source) else _OutOfReachError()
+    except (ConvserveError, OSError) as error:
+        return error
 
 
 class _Scoring:
@@ -88,7 +131,10 @@ class _Scoring:
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
         work = pickle.loads(row["work"])
         try:
-            result = work if isinstance(work, Exception) else self._scorer(work)
+            if isinstance(work, Exception):
+                result: Scored | Exception = work
+            else:
+                result = self._scorer(work) if work.is_within_reach(self._scorer.source) else _OutOfReachError()
         except ConvserveError as error:
             result = error
         return {"index": row["index"], "work": pickle.dumps(result)}

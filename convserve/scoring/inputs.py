@@ -1,9 +1,8 @@
 """The files that a job reads, kept apart from the one that it writes."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from convserve.errors import InputError
@@ -37,29 +36,17 @@ class Inputs:
             raise InputError(f"{shown} exists. Pass --overwrite to replace it.")
         return inputs
 
-    def files(self, options: ReadOptions) -> Iterator[Item]:
+    def files(self) -> Iterator[Item]:
         """Yield each file by itself, also where the model reads several as one."""
-        for item in self.source.files(replace(options, columns=None)):
+        for item in self.source.files(ReadOptions()):
             if not (self.output and self._is_the_output(item, self.output)):
                 yield item
             elif not _holds_scores(item.value):
                 raise InputError(f"The output would replace the input {item.id}. Name another file.")
 
-    def measure(self) -> tuple[int, str]:
-        """Return the files' total size, and a fingerprint that changes when any of them does."""
-        digest, size = hashlib.sha256(), 0
-        for item in self.files(ReadOptions()):
-            digest.update(state_of(item))
-            size += item.value.size
-        return size, digest.hexdigest()
-
     def _is_the_output(self, item: Item, output: File) -> bool:
         has_its_name = item.id.rpartition("/")[2] == self.output_name
         return has_its_name and (item.value.size, item.value.stamp) == (output.size, output.stamp)
-
-
-def state_of(file: Item) -> bytes:
-    return f"{file.id}\0{file.value.size}\0{file.value.stamp}\0".encode(errors="surrogatepass")
 
 
 def _holds_scores(file: File) -> bool:

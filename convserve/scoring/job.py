@@ -1,8 +1,8 @@
 """One scoring job, from the first file to the finished output."""
 
 import sys
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -11,16 +11,18 @@ from typing import Any
 
 from convserve.cpus import cpu_budget
 from convserve.drift import Drift
-from convserve.engines import Device, Format, choose_engine
+from convserve.engines import Device, Format, choose_engine, has_a_gpu
 from convserve.errors import ConvserveError, InputError
 from convserve.reading import uris
 from convserve.reading.options import ReadOptions, TableFlags
 from convserve.reading.tables.names import listed
 from convserve.scoring.chunks import Chunker
+from convserve.scoring.devices import faster_device
 from convserve.scoring.inputs import Inputs
 from convserve.scoring.journal import State, open_journal
+from convserve.scoring.listing import Listing
 from convserve.scoring.output import Output, kind_of
-from convserve.scoring.processes import score_here
+from convserve.scoring.processes import scoring_here
 from convserve.scoring.progress import progress_bar
 from convserve.scoring.ray_session import ray_session
 from convserve.scoring.scorer import Scored, Scorer
@@ -70,32 +72,36 @@ def score(
         raise InputError("--top-k and --workers must be at least 1.")
     output, flags = str(output), TableFlags(**table)
     kind, inputs = kind_of(uris.shown(output)), Inputs.of(input, output, overwrite)
-    bundle, (total_bytes, fingerprint) = Store(store).find(name), inputs.measure()
-    engine = (format, device) if ray else choose_engine(bundle, format, device)
-    identity = {
-        "the input": fingerprint,
-        "an option": repr((flags, keep, top_k, all_probabilities, segments, ReadOptions().limits)),
-        "the engine": repr(engine),
-        "convserve's version": metadata.version("convserve"),
-    }
+    bundle = Store(store).find(name)
+    is_a_choice = not ray and device == "auto" and has_a_gpu()
+    engine = (format, device, ray and "Ray") if ray or is_a_choice else choose_engine(bundle, format, device)
     with open_journal(output) as journal:
+        listing = Listing.of(inputs.source, inputs.files(), journal.listing_path)
+        identity = {
+            "the input": listing.fingerprint,
+            "an option": repr((flags, keep, top_k, all_probabilities, segments, ReadOptions().limits)),
+            "the engine": repr(engine),
+            "convserve's version": metadata.version("convserve"),
+        }
         bundle, state = _resume_or_start(journal.earlier(), identity, bundle, name, Store(store), say)
         labels, kept = bundle.manifest.labels, tuple(listed(keep))
         options = ReadOptions.for_model(bundle.manifest.input, labels, flags=flags, keep=kept)
         lone_name = f"{Path(inputs.source.path).name}:" if inputs.source.file else ""
         top_k = min(top_k, len(labels))
-        layout = Output(kind, labels, bundle.version, options.windowed, kept, top_k, all_probabilities, lone_name)
-        layout = replace(layout, tells_unfamiliar=bundle.manifest.tells_unfamiliar)
+        rows = Output(kind, labels, bundle.version, options.windowed, kept, top_k, all_probabilities, lone_name)
+        rows = replace(rows, tells_unfamiliar=bundle.manifest.tells_unfamiliar)
         if segments:
-            layout = replace(layout, segment_windows=_least_windows(bundle))
-        chunker = Chunker(inputs, fingerprint, options, skipped=state.chunks)
-        results = _results(Scorer(bundle.in_memory(), options, layout, device, format), chunker, ray, workers, say)
-        journal.begin(state, layout.header())
+            rows = replace(rows, segment_windows=_least_windows(bundle))
+        chunker = Chunker(listing, options, skipped=state.chunks)
+        scorer = Scorer(bundle.in_memory(), inputs.source, options, rows, device, format)
+        if is_a_choice:
+            scorer.device = state.device = state.device or faster_device(scorer, listing, workers or cpu_budget())
+        journal.begin(state, rows.header())
 
         def status() -> tuple[int, int]:
             return max(chunker.position, journal.state.position), journal.state.rows
 
-        with progress_bar(total_bytes, status, quiet=quiet), closing(results):
+        with _results(scorer, chunker, ray, workers, say) as results, progress_bar(listing.size, status, quiet=quiet):
             try:
                 for scored in results:
                     journal.add(scored)
@@ -104,7 +110,7 @@ def score(
                 raise
         if not (state := journal.state).rows:
             raise InputError(f"There are no samples in {inputs.source.shown}.")
-        journal.publish(layout)
+        journal.publish(rows)
     scored_rows, seconds = state.rows - state.errors, monotonic() - started
     drift = Drift.of(state.tally, bundle.manifest)
     return Summary(str(bundle), uris.shown(output), scored_rows, state.errors, state.first_error, seconds, drift)
@@ -139,19 +145,22 @@ def _resume_or_start(
     return bundle, State(version=bundle.version, identity=with_model(bundle))
 
 
+@contextmanager
 def _results(
     scorer: Scorer, chunker: Chunker, ray: str | None, workers: int | None, say: Callable[[str], None]
-) -> Generator[Scored, None, None]:
+) -> Iterator[Iterator[Scored]]:
     if ray:
         with ray_session(ray):
             from convserve.scoring.cluster import score_on_ray
 
-            yield from score_on_ray(scorer, chunker, workers)
+            with closing(score_on_ray(scorer, chunker, workers)) as results:
+                yield results
         return
     scorer.format, scorer.device = choose_engine(scorer.bundle, scorer.format, scorer.device)
     if scorer.device != "cpu":
         say(f"Scoring on {scorer.device}.")
-    yield from score_here(scorer, chunker, workers or cpu_budget())
+    with scoring_here(scorer, chunker, workers or cpu_budget()) as results_here:
+        yield results_here
 
 
 def _to_stderr(message: str) -> None:

@@ -13,7 +13,7 @@ from typing import BinaryIO
 from pydantic import BaseModel
 
 from convserve.drift import Tally
-from convserve.errors import ConvserveError
+from convserve.errors import ConvserveError, escaped
 from convserve.reading import uris
 from convserve.scoring.output import Output
 from convserve.scoring.scorer import Scored
@@ -33,6 +33,10 @@ class State(BaseModel):
     first_error: str = ""
     position: int = 0
     tally: Tally = Tally()
+    broken_file: str | None = None
+    """It broke off in one of its parts, so its later parts give no rows."""
+    device: str | None = None
+    """It was found to be the faster, and the job stays on it."""
 
 
 class Journal:
@@ -42,7 +46,7 @@ class Journal:
 
     def __init__(self, folder: Path, rows_file: BinaryIO, output: str) -> None:
         self._folder, self._file, self._output = folder, rows_file, output
-        self._saved_at = time.monotonic()
+        self._saved_at, self.listing_path = time.monotonic(), folder / "files"
 
     def earlier(self) -> State | None:
         with suppress(OSError, ValueError):
@@ -58,17 +62,20 @@ class Journal:
             state.bytes = self._file.write(header)
 
     def add(self, scored: Scored) -> None:
-        self._file.write(scored.content)
         state = self.state
+        if scored.part_of == state.broken_file:
+            scored = Scored(b"", 0, 0, "", scored.position, Tally())
+        self._file.write(scored.content)
         self.state = state.model_copy(  # in one step, since Ctrl-C may come at any
             update={
                 "chunks": state.chunks + 1,
                 "bytes": state.bytes + len(scored.content),
                 "rows": state.rows + scored.rows,
                 "errors": state.errors + scored.errors,
-                "first_error": state.first_error or scored.first_error.encode(errors="backslashreplace").decode(),
+                "first_error": state.first_error or escaped(scored.first_error),
                 "position": scored.position,
                 "tally": state.tally.plus(scored.tally),
+                "broken_file": scored.part_of if scored.breaks_off else state.broken_file,
             }
         )
         if time.monotonic() - self._saved_at > SAVE_SECONDS:
@@ -104,9 +111,10 @@ def open_journal(output: str) -> Iterator[Journal]:
     else:
         folder = Path(output).with_name(f".{Path(output).name}.partial")
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "rows").open("ab") as file:
+    with (folder / "rows").open("ab") as file, (folder / "rows").open("ab") as lock:
+        os.register_at_fork(after_in_child=lock.close)  # A worker would hold it for a moment after the job was killed.
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConvserveError(f"Another job is writing {uris.shown(output)}.") from None
         journal = Journal(folder, file, output)

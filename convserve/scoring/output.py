@@ -14,7 +14,7 @@ import numpy as np
 import orjson
 
 from convserve.answers import Answers
-from convserve.errors import InputError, missing_extra
+from convserve.errors import InputError, escaped, missing_extra
 from convserve.items import Array, Item
 from convserve.segments import answers_of, noted, segments
 
@@ -123,10 +123,7 @@ class Output:
 
 
 def _as_unicode(cells: Sequence[str]) -> Sequence[str]:
-    """A file's name may hold bytes that are no text."""
-    if "".join(cells).isascii():
-        return cells
-    return [cell.encode(errors="backslashreplace").decode() for cell in cells]
+    return cells if "".join(cells).isascii() else list(map(escaped, cells))
 
 
 def _as_text(cells: Sequence[str]) -> Sequence[str]:

@@ -13,7 +13,8 @@ from support import GREY, SEVEN, prepared, tensor
 
 from convserve import InputError
 from convserve.reading.recordings import pieces
-from convserve.reading.tables import clock, delimited, table
+from convserve.reading.tables import clock, table
+from convserve.reading.tables.delimited import splitting
 from convserve.store.contract import Columns, SignalContract, Windows
 
 ROWS = SignalContract(shape=(1, 3))
@@ -42,7 +43,7 @@ def failed(items):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    for module in (table, delimited):
+    for module in (table, splitting):
         monkeypatch.setattr(module, "BLOCK_CELLS", 60)
     monkeypatch.setattr(pieces, "PIECE_STEPS", 100)
 

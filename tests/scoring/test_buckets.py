@@ -12,7 +12,7 @@ from support import SEVEN, WALKING, rows_of
 import convserve
 from convserve import ConvserveError
 from convserve.reading import uris
-from convserve.scoring import chunks
+from convserve.scoring import listing
 
 PICTURES = {f"in/{index:02}.png": SEVEN.read_bytes() for index in range(40)}
 MANY_PARTS = bytes(range(256)) * 80_000
@@ -44,7 +44,7 @@ def test_a_large_table_in_a_folder_is_not_taken_for_one_that_changed(bucket, sto
 
 def test_an_expired_key_stops_the_job_and_keeps_its_progress(bucket, store, tmp_path, monkeypatch, capsys):
     bucket.fill(PICTURES)
-    monkeypatch.setattr(chunks, "CHUNK_ITEMS", 4)
+    monkeypatch.setattr(listing, "CHUNK_ITEMS", 4)
     output, refused = tmp_path / "out.csv", {f"/{bucket.name}/{path}" for path in list(PICTURES)[10:]}
     with proxy(bucket.port, lambda method, target: target in refused and "ExpiredToken") as port:
         with pytest.raises(ConvserveError, match=r"Cannot read \w+/in/10\.png"):

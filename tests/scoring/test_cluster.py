@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes and an S3 server, all on loopback."""
 
+import gzip
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 from support import CONVSERVE, SAMPLES, SEVEN, eventually, rows_of, started
@@ -18,10 +20,11 @@ from convserve.scoring.ray_session import PRIVATE
 IDX = SAMPLES / "train-images-idx3-ubyte.gz"
 ON_LOOPBACK = PRIVATE | {"AWS_EC2_METADATA_DISABLED": "true", "RAY_USAGE_STATS_REPORT_URL": "nowhere"}
 TWO_NODES = """
-import pathlib, signal
+import os, pathlib, signal
 from ray.cluster_utils import Cluster
 cluster = Cluster()
-for _ in range(2):
+for folder in (pathlib.Path.home(), "/"):
+    os.chdir(folder)
     cluster.add_node(num_cpus=1, object_store_memory=300_000_000, include_dashboard=False)
 cluster.wait_for_nodes()
 pathlib.Path.home().joinpath("address").write_text(cluster.address)
@@ -43,21 +46,24 @@ def cluster():
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would probe the clouds' metadata addresses
         with started("-c", TWO_NODES, HOME=home, RAY_TMPDIR=home, **ON_LOOPBACK) as process:
             address = Path(home, "address")
-            yield eventually(lambda: address.exists() and address.read_text(), 120), named(process, "raylet/raylet")
+            yield (
+                eventually(lambda: address.exists() and address.read_text(), 120),
+                named(process, "raylet/raylet"),
+                home,
+            )
 
 
-def score(*arguments):
+def score(*arguments, cwd=None):
     command = [*CONVSERVE, "score", *map(str, arguments), "--max-errors", "9"]
-    return subprocess.Popen(command, env=os.environ | ON_LOOPBACK, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, env=os.environ | ON_LOOPBACK, stderr=subprocess.PIPE, text=True, cwd=cwd)
 
 
 def test_ray_gives_the_local_rows_though_a_worker_is_killed_and_the_store_is_gone(cluster, own_store, tmp_path):
-    (address, nodes), source = cluster, tmp_path / "in"
+    (address, nodes, _), source = cluster, tmp_path / "in"
     source.mkdir()
     shutil.copy(SEVEN, source)
     for part in "abc":
-        (source / part).mkdir()
-        shutil.copy(IDX, source / part)
+        (source / part).write_bytes(gzip.decompress(IDX.read_bytes()))  # It is large enough to be dealt out.
     (source / "broken.png").write_bytes(b"no picture")
     convserve.score("digits", source, tmp_path / "local.csv", store=own_store)
     state = tmp_path / ".ray.csv.partial/state.json"
@@ -70,6 +76,20 @@ def test_ray_gives_the_local_rows_though_a_worker_is_killed_and_the_store_is_gon
         actors[1][0].kill()
         assert job.wait() == 0, job.stderr.read()
     assert (tmp_path / "ray.csv").read_bytes() == (tmp_path / "local.csv").read_bytes()
+
+
+def test_a_node_that_does_not_see_a_table_is_sent_its_parts(cluster, flat_store, tmp_path):
+    """Each node has its own working directory, so only the first finds a file under /proc/self/cwd."""
+    address, _, home = cluster
+    source, rows = Path(home, "in.csv"), np.random.default_rng(0).normal(size=(70_000, 12))
+    np.savetxt(source, rows, "%.9f", ",", header=",".join(f"t{step}" for step in range(12)), comments="")
+    convserve.score("flat", source, tmp_path / "local.csv", store=flat_store, workers=1)
+    flags = "--output", tmp_path / "ray.csv", "--store", flat_store, "--ray", address
+    with score("flat", "/proc/self/cwd/in.csv", *flags, cwd=home) as job:
+        errors = job.stderr.read()
+    assert job.returncode == 0, errors
+    assert (tmp_path / "ray.csv").read_bytes() == (tmp_path / "local.csv").read_bytes()
+    assert [row["id"] for row in rows_of(tmp_path / "ray.csv")] == [str(line) for line in range(2, 70_002)]
 
 
 def test_a_fault_of_the_input_comes_back_from_ray_in_plain_words(cluster, store, tmp_path):

@@ -244,9 +244,9 @@ def test_a_change_is_noticed(change, interrupt, folder, own_store, tmp_path, cap
 
 
 def test_a_killed_job_resumes_to_the_same_bytes(store, tmp_path):
+    (tmp_path / "in").mkdir()
     for part in "abc":  # long enough to outlast the first save on a fast machine
-        (tmp_path / "in" / part).mkdir(parents=True)
-        shutil.copy(IDX, tmp_path / "in" / part)
+        (tmp_path / "in" / part).write_bytes(gzip.decompress(IDX.read_bytes()))
     command = [
         *CONVSERVE,
         "score",

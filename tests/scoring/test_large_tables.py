@@ -15,7 +15,8 @@ from support import WALKING, best, npy, prepared, rows_of
 import convserve
 from convserve import InputError
 from convserve.reading.recordings import pieces
-from convserve.reading.tables import delimited, table
+from convserve.reading.tables import table
+from convserve.reading.tables.delimited import splitting
 from convserve.store.contract import SignalContract
 
 DAMAGE = [
@@ -35,7 +36,7 @@ DAMAGE = [
 @pytest.fixture(scope="module")
 def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
-        for module in (table, delimited):
+        for module in (table, splitting):
             patch.setattr(module, "BLOCK_CELLS", 240)
         patch.setattr(pieces, "PIECE_STEPS", 100)
         yield
@@ -58,7 +59,7 @@ def test_lines_parsed_together_equal_lines_parsed_singly(tmp_path_factory, small
     path.write_text(text.replace(".", ",") if separator == ";" else text)
     fast = outcome(path)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(delimited, "_parsed_block", lambda *_: None)
+        patch.setattr(splitting, "_parsed_block", lambda *_: None)
         assert fast == outcome(path)
     assert len(fast) >= 400 - len(damage) and sum(isinstance(sample, str) for _, sample in fast) <= len(damage)
 
@@ -123,17 +124,6 @@ def test_rows_of_a_table_keep_their_ids_and_columns(small_blocks, tmp_path, flat
     assert [row["label"] for row in rows_of(tmp_path / "second.csv")] == labels
     with pytest.raises(InputError, match="--keep place matches no column"):
         convserve.score("flat", tmp_path / "in.pq", tmp_path / "third.csv", store=flat_store, keep="place")
-
-
-@pytest.fixture(scope="module")
-def flat_store(tmp_path_factory):
-    home, values = tmp_path_factory.mktemp("flat"), np.random.default_rng(1).normal(size=(200, 12))
-    columns = {f"t{step}": values[:, step] for step in range(12)} | {"label": np.where(values.mean(1) > 0, 1, -1)}
-    pyarrow.csv.write_csv(pyarrow.table(columns), home / "train.csv")
-    convserve.training.train(
-        home / "train.csv", "flat", arch="linear", epochs=20, store=home / "store", runs=home, quiet=True
-    )
-    return home / "store"
 
 
 def wide_lines(count):

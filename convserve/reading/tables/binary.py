@@ -1,49 +1,86 @@
 """Parquet and xlsx files, which need the `tables` extra."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate, groupby
 from typing import IO, Any
 
 import numpy as np
 
 from convserve.errors import InputError, missing_extra
-from convserve.items import Array, Item
+from convserve.items import Array, File, Item
 from convserve.reading.options import ReadOptions
 from convserve.reading.tables.cells import is_number
 from convserve.reading.tables.header import table_with_header
+from convserve.reading.tables.parts import LEAST_PARTS, Divisible, Part
 from convserve.reading.tables.table import BLOCK_CELLS, Block, ParsedBlock, Table
 
 PAGE_BUFFER = 64 * 1024  # for each column
 BLOCK_BYTES = 8 << 20
+PART_BYTES = 8 << 20  # before compression
+FOOTER_MARGIN = 64 * 1024  # PyArrow reads this much of a file's end to find the footer.
+COLUMN_MARGIN = 100  # It reads this far past a column that an old writer measured wrongly.
 NUMERIC_TYPES = ("int8", "int16", "int32", "int64", "uint", "float", "double")
 
 
-def read_parquet(stream: IO[bytes], item: Item, _: ReadOptions) -> list[Item]:
+def read_parquet(stream: IO[bytes], item: Item, options: ReadOptions) -> list[Item]:
+    with _reporting_damage():
+        parquet = _parquet(stream)
+        names, rows_at_a_time = parquet.schema_arrow.names, _rows_at_a_time(parquet.metadata)
+    table = Table.of_blocks(names, _blocks(parquet, rows_at_a_time))
+    table.row_word = "row"
+    if options.share_out and type(item.value) is File and item.value.path:
+        table.rest = Divisible(table.rest, _parts(parquet.metadata, item.value.size or 0, rows_at_a_time))
+    return [replace(item, value=table)]
+
+
+def _parquet(stream: IO[bytes]) -> Any:
+    import pyarrow.parquet
+
+    return pyarrow.parquet.ParquetFile(stream, buffer_size=PAGE_BUFFER, pre_buffer=False)
+
+
+@contextmanager
+def _reporting_damage() -> Iterator[None]:
     try:
         import pyarrow
-        import pyarrow.parquet
     except ImportError:
         raise missing_extra("Reading Parquet", "tables") from None
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):  # The disk failed, and not the file.
+            raise
+        raise InputError(f"The Parquet file is damaged ({error}).") from None
 
-    names: list[str] = []
 
-    def blocks() -> Iterator[Block]:
-        done = 0
-        try:
-            with pyarrow.parquet.ParquetFile(stream, buffer_size=PAGE_BUFFER, pre_buffer=False) as file:
-                names.extend(file.schema_arrow.names)
-                for batch in file.iter_batches(_rows_at_a_time(file.metadata), use_threads=False):
-                    yield _block(batch, range(done + 1, done + len(batch) + 1))
-                    done += len(batch)
-        except (pyarrow.ArrowException, OSError) as error:
-            if getattr(error, "errno", None):  # The disk failed, and not the file.
-                raise
-            raise InputError(f"The Parquet file is damaged ({error}).") from None
+def _blocks(parquet: Any, rows_at_a_time: int, groups: list[int] | None = None, done: int = 0) -> Iterator[Block]:
+    with _reporting_damage():
+        for batch in parquet.iter_batches(rows_at_a_time, groups, use_threads=False):
+            yield _block(batch, range(done + 1, done + len(batch) + 1))
+            done += len(batch)
 
-    table = Table.of_blocks(names, blocks())
-    table.row_word = "row"
-    return [replace(item, value=table)]
+
+def _parts(metadata: Any, size: int, rows_at_a_time: int) -> Iterator[Part]:
+    """A part is a row group, or several small ones."""
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    bytes_above = [0, *accumulate(group.total_byte_size for group in groups)]
+    rows_above = [0, *accumulate(group.num_rows for group in groups)]
+    runs = [list(run) for _, run in groupby(range(len(groups)), lambda at: bytes_above[at] // PART_BYTES)]
+    footer = range(max(0, size - metadata.serialized_size - FOOTER_MARGIN), size)
+    for run in runs if len(runs) >= LEAST_PARTS else ():
+        columns = [groups[at].column(index) for at in run for index in range(metadata.num_columns)]
+        starts = [min(column.dictionary_page_offset or size, column.data_page_offset) for column in columns]
+        end = max(start + column.total_compressed_size for start, column in zip(starts, columns, strict=True))
+        read = partial(_blocks_of_part, rows_at_a_time, run, rows_above[run[0]])
+        yield Part((range(min(starts), end + COLUMN_MARGIN), footer), read)
+
+
+def _blocks_of_part(rows_at_a_time: int, groups: list[int], done: int, file: File) -> Iterator[Block]:
+    with file.open() as stream, _reporting_damage():
+        yield from _blocks(_parquet(stream), rows_at_a_time, groups, done)
 
 
 def _rows_at_a_time(metadata: Any) -> int:

@@ -9,7 +9,7 @@ from itertools import chain, islice
 import numpy as np
 
 from convserve.errors import InputError, LayoutError, some
-from convserve.items import Array, Batch, Item, Signal
+from convserve.items import Array, Batch, File, Item, Signal
 from convserve.reading.json_values import read_value
 from convserve.reading.options import ReadOptions, TableFlags
 from convserve.reading.tables.binding import bind_layout
@@ -17,6 +17,7 @@ from convserve.reading.tables.cells import is_missing, spelling, text
 from convserve.reading.tables.inference import infer_layout
 from convserve.reading.tables.layout import Layout, assign_roles, grouped, guess_label, with_columns_of
 from convserve.reading.tables.names import key
+from convserve.reading.tables.parts import Divisible, Part
 from convserve.reading.tables.recordings import read_recordings
 from convserve.reading.tables.table import Block, Places, Table
 
@@ -25,19 +26,43 @@ ENCODED_NAMES = ("data", "body", "image", "b64")  # In JSON, text under these ke
 SMALLEST_FILE = 32  # A cell with fewer bytes is an id or a hash.
 
 
+RowReader = Callable[[Table, Item, ReadOptions], Iterator[Item]]
+"""It holds what was decided from a table's head, and reads each row without regard to the others."""
+
+
 def read_table(table: Table, item: Item, options: ReadOptions) -> Iterator[Item]:
     needs_label = options.labelled and item.label is None
     files, lists = _packed_columns(table)
     if files or lists:
-        return _packed_rows(table, files, lists, item, options)
+        return _whole_or_in_parts(_packed_reader(table, files, lists, item, options), table, item, options)
     choose = bind_layout if options.contract or options.columns else infer_layout
     layout = choose(table, options, needs_label, item.id)
     if not needs_label:
         layout.label = None
-    return (_sample_rows if layout.rows == "samples" else read_recordings)(table, layout, item, options)
+    if layout.rows != "samples":
+        return read_recordings(table, layout, item, options)
+    return _whole_or_in_parts(partial(_sample_rows, layout), table, item, options)
 
 
-def _sample_rows(table: Table, layout: Layout, item: Item, options: ReadOptions) -> Iterator[Item]:
+def _whole_or_in_parts(reader: RowReader, table: Table, item: Item, options: ReadOptions) -> Iterator[Item]:
+    if not isinstance(table.rest, Divisible) or not (first := next(parts := iter(table.rest.parts), None)):
+        return reader(table, item, options)
+    outline = replace(table, head=Block(np.empty((0, table.width), object), ()), rest=())
+    read = partial(_rows_of_part, reader, outline, replace(item, value=None), replace(options, share_out=None))
+    return (replace(item, value=part._replace(read=partial(read, part))) for part in chain([first], parts))
+
+
+def _rows_of_part(
+    reader: RowReader, outline: Table, item: Item, options: ReadOptions, part: Part, file: File
+) -> Iterator[Item]:
+    blocks = part.read(file)
+    if head := next(blocks, None):
+        table = replace(outline, head=head, rest=blocks)
+        table.width = outline.head.width
+        yield from reader(table, item, options)
+
+
+def _sample_rows(layout: Layout, table: Table, item: Item, options: ReadOptions) -> Iterator[Item]:
     """Each row is a sample, with a number in each cell."""
     blocks = table.blocks(layout.text_columns(), ragged=layout.open_ended)
     head = list(islice(blocks, 2 if len(table.head.lines) == 1 else 1))
@@ -51,10 +76,13 @@ def _sample_rows(table: Table, layout: Layout, item: Item, options: ReadOptions)
         if is_alike and not (is_alone or block.faults) and np.isfinite(values).all():
             yield replace(item, value=Batch(values, _names(layout, block), first, _kept(layout, block)))
         else:
-            places = Places(table, features)
-            places.note(block, values)
+            gaps, plain_places = np.isnan(values).sum(axis=1), Places(table, features)
             for index, row in enumerate(_row_items(layout, block, item, first)):
                 length = _unpadded_length(values, block, index, features) if layout.open_ended else len(features)
+                places = plain_places
+                if gaps[index] and not row.error:  # A row's message does not depend on the block that it is in.
+                    places, only = Places(table, features), slice(index, index + 1)
+                    places.note(Block(block.cells[only], block.lines[only]), values[only, :length])
                 locate = partial(places.in_rows, block.lines[index : index + 1])
                 locate = locate if layout.channels == 1 else partial(_in_channels, locate, length // layout.channels)
                 if not row.error:
@@ -98,7 +126,7 @@ def _packed_columns(table: Table) -> tuple[list[int], list[int]]:
     return files, [column for column, count in enumerate(counts) if 2 * count > most]
 
 
-def _packed_rows(table: Table, files: list[int], lists: list[int], item: Item, options: ReadOptions) -> Iterator[Item]:
+def _packed_reader(table: Table, files: list[int], lists: list[int], item: Item, options: ReadOptions) -> RowReader:
     """Each row is a sample, in a cell that holds a file or all its numbers, or in a list for each channel."""
     names, needs_label = table.names or [], options.labelled and item.label is None
     if lists and options.contract and options.contract.kind == "signal":
@@ -114,6 +142,13 @@ def _packed_rows(table: Table, files: list[int], lists: list[int], item: Item, o
     elif layout.label is None:
         layout.features = [column for column in range(table.width) if column not in [*lists, *files, *layout.ids]]
         layout.label = guess_label(table, layout, options, item.id)
+    return partial(_packed_rows, layout, payload, is_one_cell)
+
+
+def _packed_rows(
+    layout: Layout, payload: list[int], is_one_cell: bool, table: Table, item: Item, options: ReadOptions
+) -> Iterator[Item]:
+    names = table.names or []
     flags = (
         TableFlags(rate=options.flags.rate)
         if is_one_cell

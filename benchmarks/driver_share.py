@@ -1,0 +1,53 @@
+"""One scoring job's CPU seconds, as JSON: python -m benchmarks.driver_share STORE MODEL INPUT OUTPUT [ray]
+
+The driver is all that cannot be spread over a cluster: the command's own process and, on Ray, the task that cuts the
+input. Imports and Ray's own start come before the count, since they do not grow with the job.
+"""
+
+import json
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import psutil
+
+from convserve.scoring.job import score
+from convserve.scoring.ray_session import ray_session
+
+
+def family_seconds() -> float:
+    """A process that has ended counts among its parent's children."""
+    own = psutil.Process()
+    return sum(sum(member.cpu_times()[:4]) for member in [own, *own.children(recursive=True)])
+
+
+def measured(job) -> dict[str, float]:
+    everyone, driver = family_seconds(), time.process_time()
+    job()
+    return {"driver": time.process_time() - driver, "all": family_seconds() - everyone}
+
+
+def on_ray(job, scratch: Path) -> dict[str, float]:
+    with ray_session("local"):
+        from convserve.scoring import cluster
+
+        class TimedChunks(cluster._Chunks):
+            def _blocks(self):
+                start = time.process_time()
+                yield from super()._blocks()
+                (scratch / "seconds").write_text(str(time.process_time() - start))
+
+        with patch.object(cluster, "_Chunks", TimedChunks):
+            job(ray="auto")  # Ray Data imports much, and starts its helpers, in its first job.
+            seconds = measured(partial(job, ray="auto"))
+    return seconds | {"driver": seconds["driver"] + float((scratch / "seconds").read_text())}
+
+
+if __name__ == "__main__":
+    store, model, source, output, *ray = sys.argv[1:]
+    job = partial(score, model, source, output, store=store, overwrite=True, device="cpu", quiet=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        print(json.dumps(on_ray(job, Path(scratch)) if ray else measured(job)))
