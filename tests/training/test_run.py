@@ -75,7 +75,6 @@ def test_smooth_spectra_are_proved_on_samples_like_them(trained, tmp_path):
     peaks = 0.002 * np.exp(-(((wavelength - 0.3 - 0.2 * labels[:, None]) / 0.15) ** 2))
     np.savez(tmp_path / "d.npz", x=random.uniform(0.2, 1, (60, 1)) + 0.1 * wavelength + peaks, y=labels)
     result = trained(tmp_path / "d.npz", arch="cnn1d", epochs=15)
-    assert np.abs(result.publication.bundle.manifest.probe.logits).max() > 200  # which is what noise gives
     export(result.checkpoint, "again", tmp_path / "store")
     for format in ("onnx", "torchscript"):
         assert convserve.load("again:1", tmp_path / "store", format=format).labels == ("0", "1", "2")

@@ -14,7 +14,7 @@ from convserve.items import Array
 from ..data.dataset import Dataset
 from ..data.signal_augment import spread_by_class
 from ..data.split import ALWAYS_TRAINED, Split
-from ..networks.familiarity import Familiarity, Summary, Trait, surface_of
+from ..networks.familiarity import LEAST_DISTANCE, Familiarity, Summary, Trait, surface_of
 from ..networks.network import Network
 from .discriminant import Views
 from .loop import VALUES_AT_ONCE
@@ -172,7 +172,7 @@ def _whitening(offsets: Tensor, ridge_share: float, least_variance: float, dimen
 
 def _limit(distances: Tensor, traits: int, has_a_long_tail: bool) -> Limit:
     """Learned features gather most samples at a point and leave a few far out, so their tail is a power law."""
-    distances, shares = distances.clamp(min=1e-3), (UNFAMILIAR_SHARE / traits, FADING_SHARE / traits)
+    distances, shares = distances.clamp(min=LEAST_DISTANCE), (UNFAMILIAR_SHARE / traits, FADING_SHARE / traits)
     if has_a_long_tail:
         start, fading = (_passed_by(share, distances.log()) for share in shares)
     else:

@@ -17,6 +17,7 @@ from convserve.store.contract import Stored
 Trait = Literal["features", "direction", "surface"]
 SUREST_WHEN_UNFAMILIAR = 0.7
 NEAREST, FARTHEST = -20.0, 9.0  # Within these, float32 keeps the order of logits that are nearly flat.
+LEAST_DISTANCE = 0.05  # The logarithm of a smaller one would mostly be rounding. An ordinary sample's is about 1.
 UNMEASURABLE = 1000.0  # It is the strangeness of a sample so large that its distance overflows.
 ONE_CLASS_SLOPE = 2.0
 
@@ -30,7 +31,7 @@ class Knowledge(Stored):
 
 def surface_of(x: Tensor) -> Tensor:
     """Return each channel's size and roughness, which a network may well have learned to ignore."""
-    values = x.flatten(2)
+    values = x if x.ndim == 3 else x.reshape(-1, int(x.shape[1]), int(x.shape[2] * x.shape[3]))
     return torch.cat([vector_norm(values, dim=2), vector_norm(values[..., 1:] - values[..., :-1], dim=2)], 1)
 
 
@@ -107,7 +108,7 @@ class Familiarity(nn.Module):
         distances = torch.cat(
             [summary(values, classes) for summary, values in zip(self.summaries, traits, strict=True)], 1
         )
-        return ((distances.log() - self.limits) / self.widths).amax(1, keepdim=True)
+        return ((distances.clamp(min=LEAST_DISTANCE).log() - self.limits) / self.widths).amax(1, keepdim=True)
 
 
 def _largest_logit(classes: int, probability: float) -> float:

@@ -160,10 +160,11 @@ def test_no_recording_is_lost_to_validation(tmp_path):
     assert result.validation.accuracy > 0.8
 
 
-@pytest.mark.parametrize(("cycles", "share"), [((0.1, 0.11), 1 / 4), ((0.47, 0.49), None)])
+@pytest.mark.parametrize(("cycles", "share"), [((0.08, 0.09), 1 / 4), ((0.47, 0.49), None)])
 def test_a_slower_rate_is_allowed_only_if_it_holds_what_the_model_hears(tmp_path, cycles, share):
     random = np.random.default_rng(0)
     x = np.sin(2 * np.pi * (np.where(LABELS, *cycles)[:, None] * STEPS + random.random((120, 1))))
-    np.savez(tmp_path / "x.npz", x=x + random.normal(0, 1e-4, x.shape), y=LABELS)
+    # A tone that stops short gets ragged ends when it is resampled, which would make it unfamiliar.
+    np.savez(tmp_path / "x.npz", x=x * np.hanning(len(STEPS)) + random.normal(0, 1e-4, x.shape), y=LABELS)
     result = train(tmp_path / "x.npz", "m", store=tmp_path, runs=tmp_path / "runs", quiet=True, rate=1000)
     assert result.publication.bundle.manifest.input.lowest_rate_share == share

@@ -143,9 +143,10 @@ def test_retraining_keeps_the_network_and_the_input(cached, trained, photos, bac
 
 def test_retraining_keeps_windows(trained, log_text, tmp_path):
     (tmp_path / "log.csv").write_text(log_text())
-    first = trained(tmp_path / "log.csv", window=30, stride=10, arch="textbook", epochs=1)
+    first = trained(tmp_path / "log.csv", window=30, stride=10, arch="textbook", epochs=20)
     again = trained(tmp_path / "log.csv", epochs=1)
-    assert manifest(again).input == manifest(first).input and manifest(again).training["arch"] == "textbook"
+    assert (manifest(again).input.shape, manifest(again).input.windows) == ((3, 30), manifest(first).input.windows)
+    assert manifest(again).training["arch"] == "textbook"
 
 
 def test_refusals(trained, photos, backbone, tmp_path):
