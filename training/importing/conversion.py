@@ -25,7 +25,7 @@ from .originals import IN_TRAINING_MODE, Original
 from .outputs import Ending, ToLogits, choose_output, ending_in_logits, find_ending
 
 TOLERANCE, HALF_PRECISION_TOLERANCE = 2e-3, 5e-2  # in a probability
-LARGEST_REWRITTEN = 32 << 20  # Only plain stacks of convolutions can be rewritten, and those are small.
+LARGEST_REWRITTEN = 128 << 20  # Rewriting holds several copies of the weights.
 LONGEST_CAUSE = 240
 
 

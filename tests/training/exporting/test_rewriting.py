@@ -60,9 +60,11 @@ def test_every_rewritten_graph_is_the_eager_network(architecture, options):
         bundles.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
 
 
-def test_lenet_has_a_winograd_graph_and_other_activations_keep_the_plain_one():
+def test_lenet_has_a_winograd_graph_and_so_has_a_wide_network_with_any_activation():
     assert len(rewriting.candidates(graph_and_inputs((1, 28, 28), arch="lenet")[0])) == 2
-    assert not rewriting.candidates(graph_and_inputs((1, 28, 28), activation="tanh")[0])
+    plain, inputs, logits = graph_and_inputs((1, 28, 28), activation="tanh")
+    [graph] = rewriting.candidates(plain)
+    bundles.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -97,6 +99,52 @@ def test_an_unknown_graph_is_left_alone(unknown):
     body = nn.Sequential(nn.Conv2d(1, 4, 3), unknown, nn.Flatten())
     network = nn.Sequential(body, nn.Linear(body(torch.zeros(1, 1, 11, 11)).shape[1], 3))
     assert rewriting.candidates(exported(network, (1, 11, 11))[0]) == []
+
+
+@pytest.mark.parametrize(
+    ("arch", "shape"), [("spectrogram", (1, 16000)), ("spectrogram", (2, 4001)), ("spectrum", (3, 1024))]
+)
+def test_a_spectral_front_end_needs_no_long_filters(arch, shape):
+    plain, inputs, logits = graph_and_inputs(shape, arch=arch)
+    [graph] = rewriting.candidates(plain)
+    assert len(graph) < len(plain)
+    bundles.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
+
+
+def test_long_filters_that_are_no_waves_are_left_alone():
+    network = nn.Sequential(nn.Conv1d(1, 130, 128, 64, bias=False), nn.Tanh(), nn.Flatten())
+    assert rewriting.candidates(exported(network, (1, 300))[0]) == []
+
+
+class Residual(nn.Module):
+    """Its maps are also read by operators that are not rewritten, and one sum is broadcast."""
+
+    def __init__(self, width, kernel):
+        super().__init__()
+        self.stem = nn.Conv2d(3, width, 3, stride=2)
+        self.first = nn.Conv2d(width, width, kernel, padding=kernel // 2)
+        self.second, self.last = nn.Conv2d(width, width, 3, padding=1, bias=False), nn.Conv2d(width, 32, 3)
+        self.norm, self.head = nn.BatchNorm2d(width), nn.Linear(32, 4)
+        self.norm.running_mean.normal_()
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        inner = self.first(x)
+        x = (x + self.second(self.norm(inner.relu()))).relu() + inner
+        x = x + x.mean((2, 3), keepdim=True) + inner.tanh()
+        return self.head(self.last(x).mean((2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("width", "kernel", "shape"), [(32, 3, (3, 21, 30)), (40, 5, (3, 17, 17)), (256, 3, (3, 15, 15))]
+)
+def test_a_residual_network_keeps_only_its_strided_convolution(width, kernel, shape):
+    torch.manual_seed(0)
+    plain, inputs, logits = exported(Residual(width, kernel), shape)
+    [graph] = rewriting.candidates(plain)
+    onnx.checker.check_model(graph)
+    assert [node.op_type for node in onnx.load_from_string(graph).graph.node].count("Conv") == 1
+    bundles.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
 
 
 def test_a_graph_with_other_answers_is_dropped(monkeypatch):

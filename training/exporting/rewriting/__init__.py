@@ -1,10 +1,13 @@
 """An ONNX graph to others that compute the same function with less work on a CPU.
 
-Only the convolutions that lead to the first dense layer are replaced. What comes before and after them stays.
+A plain chain of convolutions that leads to the first dense layer is replaced as a whole. So is a spectral front end,
+by `fourier.py`. In any other graph, `residual.py` replaces the convolutions that gain from it. Everything else stays.
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import onnx
@@ -12,23 +15,28 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from . import winograd
+from .fourier import rewrite_transform
 from .graph import Graph
 from .layouts import Matrix, Planes
-from .steps import Filters, Pool, Scale, Step, UnsupportedError, as_sides, constant, read_steps, sample_shape, source
+from .residual import rewrite_convolutions
+from .steps import Pool, Scale, Step, UnsupportedError, as_sides, constant, read_steps, sample_shape, source
 
 FEWEST_CHANNELS = 16  # with fewer, Winograd's transforms cost more than they save
 LARGEST_MAP = 16_384  # values a sample; the tiles of a larger one fall out of the cache
 
 
 def candidates(plain: bytes) -> list[bytes]:
-    """Rewrite with and without Winograd's convolution. A graph of another plan has no candidates."""
-    graphs = []
+    """Rewrite with and without Winograd's convolution. A graph with nothing to gain has no candidates."""
     # ONNX raises RuntimeError for an operator that it cannot bring to a later opset.
-    with suppress(UnsupportedError, RuntimeError):
+    with suppress(RuntimeError):
         model = onnx.shape_inference.infer_shapes(in_opset(onnx.load_from_string(plain), 18))
-        for use_winograd in (False, True):
-            graphs.append(_rewritten(ir.serde.deserialize_model(model), use_winograd))
-    return list(dict.fromkeys(graphs))
+        chains = [partial(_rewrite_chain, use_winograd=use_winograd) for use_winograd in (False, True)]
+        return (
+            _rewritten(model, *chains)
+            or _rewritten(model, rewrite_transform)
+            or _rewritten(model, rewrite_convolutions)
+        )
+    return []
 
 
 def in_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
@@ -36,7 +44,18 @@ def in_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
     return model if version >= least else onnx.version_converter.convert_version(model, least)
 
 
-def _rewritten(model: ir.Model, use_winograd: bool) -> bytes:
+def _rewritten(original: onnx.ModelProto, *rewrites: Callable[[ir.Model], None]) -> list[bytes]:
+    """Make a graph with each rewrite, up to the first that does not apply."""
+    graphs = []
+    with suppress(UnsupportedError):
+        for rewrite in rewrites:
+            rewrite(model := ir.serde.deserialize_model(original))
+            RemoveUnusedNodesPass()(model)
+            graphs.append(bytes(ir.serde.serialize_model(model).SerializeToString()))
+    return list(dict.fromkeys(graphs))
+
+
+def _rewrite_chain(model: ir.Model, use_winograd: bool) -> None:
     dense = next((node for node in model.graph if node.op_type == "Gemm"), None)
     if not dense or not dense.inputs[0] or dense.attributes.get_int("transA"):
         raise UnsupportedError
@@ -61,8 +80,6 @@ def _rewritten(model: ir.Model, use_winograd: bool) -> bytes:
         is_in_order = (order == np.arange(len(order))).all()
         features.replace_all_uses_with(flat if is_in_order else graph("Gather", flat, order.argsort(), axis=1))
     dense.replace_input_with(1, graph.constant(weights.take(order, feature_axis)))
-    RemoveUnusedNodesPass()(model)
-    return bytes(ir.serde.serialize_model(model).SerializeToString())
 
 
 def _before_flattening(value: ir.Value) -> tuple[ir.Value, bool]:
@@ -84,14 +101,8 @@ def _apply(step: Step, x: Planes | Matrix, use_winograd: bool) -> Planes | Matri
     if isinstance(step, str):
         return x.relu()
     is_worthwhile = x.channels >= FEWEST_CHANNELS and x.channels * math.prod(x.sides) <= LARGEST_MAP
-    if isinstance(x, Planes) and use_winograd and is_worthwhile and _suits_winograd(step):
+    if isinstance(x, Planes) and use_winograd and is_worthwhile and winograd.suits(step):
         x = x.as_matrix()
-    if isinstance(x, Matrix) and not _suits_winograd(step):
+    if isinstance(x, Matrix) and not winograd.suits(step):
         raise UnsupportedError
     return x.convolve(step)
-
-
-def _suits_winograd(branches: list[Filters]) -> bool:
-    height, width = branches[0].weights.shape[2:]
-    is_dense = branches[0].stride == branches[0].dilation == (1, 1)
-    return len(branches) == 1 and is_dense and height == width and width in winograd.KERNELS

@@ -13,6 +13,7 @@ from .graph import Graph
 from .steps import Filters, Sides
 
 VECTOR = 8  # ONNX Runtime keeps to its fast layout only if the channels fill whole vectors
+LARGE_MATRIX = 256 * 256
 SMALL_WINDOW = 8  # its reductions are slow over a few rows
 
 
@@ -100,7 +101,7 @@ class Matrix:
 
         value = along_both_axes(before, graph("Gather", value, rows))
         weights = (kernel @ filters.weights @ kernel.T).reshape(-1, self.channels, size * size).T
-        products = graph("MatMul", graph("Reshape", value, [size * size, -1, self.channels]), weights)
+        products = self._products(graph("Reshape", value, [size * size, -1, self.channels]), weights)
         value = along_both_axes(after, products)
         y, x = (index[: winograd.TILE, : winograd.TILE] for index in (y, x))
         row_of = np.zeros((y.max() + 1, x.max() + 1), int)
@@ -132,6 +133,25 @@ class Matrix:
             value = self.graph("Gather", value, self.row_of.ravel())
         value = self.graph("Transpose", self.graph("Reshape", value, [positions, -1, self.channels]), perm=[1, 0, 2])
         return self.graph("Flatten", value), np.arange(self.channels * positions).reshape(-1, positions).T.ravel()
+
+    def plus(self, other: "Matrix") -> "Matrix":
+        rows = np.zeros(self.count, int)
+        rows[self.row_of] = other.row_of
+        is_aligned = self.count == other.count and np.array_equal(self.row_of, other.row_of)
+        total = self.graph("Add", self.value, other.value if is_aligned else other._gather(rows))
+        return replace(self, value=total, bias=self.bias + other.bias)
+
+    def as_planes(self) -> ir.Value:
+        by_channel = self.graph("Transpose", self.graph("Gather", self._biased(), self.row_of.ravel()), perm=[1, 0])
+        return self.graph("Reshape", by_channel, [-1, self.channels, *self.sides])
+
+    def _products(self, tiles: ir.Value, weights: Array) -> ir.Value:
+        """ONNX Runtime lays out a lone matrix once, but a stack of them at every call, which large ones feel."""
+        graph = self.graph
+        if weights[0].size < LARGE_MATRIX:
+            return graph("MatMul", tiles, weights)
+        each = (graph("MatMul", graph("Gather", tiles, [point]), matrix) for point, matrix in enumerate(weights))
+        return graph("Concat", *each, axis=0)
 
     def _gather(self, rows: Array) -> ir.Value:
         return self.graph("Gather", self.value, rows)

@@ -47,21 +47,21 @@ def read_steps(value: ir.Value) -> tuple[ir.Value, list[Step]]:
     while node := value.producer():
         try:
             if node.op_type != "Identity":
-                steps.insert(0, _read_step(node))
+                steps.insert(0, read_step(node))
         except UnsupportedError:
             break
         value = source(source(value)) if node.op_type == "Concat" else source(value)
     return value, _simplified(steps)
 
 
-def _read_step(node: ir.Node) -> Step:
+def read_step(node: ir.Node) -> Step:
     match node.op_type:
         case "Relu":
             return "Relu"
         case "Conv":
-            return [_filters(node)]
+            return [read_filters(node)]
         case "Concat" if node.attributes.get_int("axis") == 1:
-            branches = [_filters(value.producer()) for value in node.inputs if value]
+            branches = [read_filters(value.producer()) for value in node.inputs if value]
             if len({source(value) for value in node.inputs if value}) == 1:
                 return branches
         case "MaxPool" | "AveragePool":
@@ -81,7 +81,7 @@ def _read_step(node: ir.Node) -> Step:
     raise UnsupportedError
 
 
-def _filters(node: ir.Node | None) -> Filters:
+def read_filters(node: ir.Node | None) -> Filters:
     if not node or node.op_type != "Conv" or node.attributes.get_int("group", 1) != 1:
         raise UnsupportedError
     weights = constant(node.inputs[1])
