@@ -17,6 +17,7 @@ from convserve.reading.options import ReadOptions, unusable
 from convserve.reading.tables.cells import is_number
 from convserve.reading.tables.names import key
 from convserve.reading.tables.objects import table_of_edge_impulse, table_of_object, table_of_rows
+from convserve.reading.tables.plain import IN_NUMBERS, read_plain_rows
 from convserve.reading.tables.table import Table, up_to_damage
 
 BATCH_KEYS = ("instances", "inputs", "images")
@@ -33,8 +34,10 @@ def read_json(content: bytes, item: Item, options: ReadOptions) -> Iterable[Item
 def read_alike(contents: Sequence[bytes], options: ReadOptions) -> Array | None:
     """Return [body, channel, step] if each body is one bare signal of the model's shape, and otherwise None."""
     contract = options.contract
-    if not contract or contract.kind != "signal" or not contents[0].startswith(b"["):
+    if not contract or contract.kind != "signal":
         return None
+    if not contents[0].startswith(b"["):
+        return read_plain_rows(contents, options) if contents[0][:1] in IN_NUMBERS else None
     values = parse_alike(contents, options.limits)
     if values is None or values.shape[1:] not in options.plain_shapes:
         return None

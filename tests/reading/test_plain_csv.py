@@ -74,6 +74,20 @@ def test_usual_requests_take_the_quick_route(contract, body):
     assert plain.read_plain(body.encode(), Item(""), ReadOptions.for_model(contract, ()))
 
 
+@given(st.sampled_from(CONTRACTS), st.integers(0, 10**6), st.lists(st.sampled_from(ODD_CELLS), max_size=1))
+def test_a_batch_of_one_line_bodies_gives_the_samples_of_each(contract, seed, odd):
+    random = np.random.default_rng(seed)
+    cells = random.normal(size=(3, 9)).astype(str).astype(object)
+    cells.flat[random.integers(27, size=len(odd))] = odd
+    bodies = [(",".join(row) + "\n" * int(random.integers(2))).encode() for row in cells]
+    values = plain.read_plain_rows(bodies, ReadOptions.for_model(contract, ("0", "1")))
+    if values is None:
+        assert odd or contract not in CONTRACTS[:3]
+    else:
+        with patch("convserve.reading.formats.read_plain", return_value=None):
+            assert np.array_equal(values.astype(np.float32), [tensor(body, contract) for body in bodies])
+
+
 def test_the_memory_of_headers_is_bounded():
     options = ReadOptions.for_model(CONTRACTS[0], ())
     for number in range(2 * plain.MOST_HEADERS):

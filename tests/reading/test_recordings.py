@@ -369,3 +369,21 @@ def test_text_without_a_shape_is_passed_over():
     sides = struct.pack("<4I", 5, 8, 1, 2)
     with pytest.raises(InputError, match="no array of real numbers"):
         tensor(matlab(False, t="ab").replace(sides, struct.pack("<4I", 5, 0, 1, 2)), LONG)
+
+
+@given(st.integers(1, 3), st.integers(0, 10**6), st.none() | st.tuples(st.integers(0, 43), st.integers(0, 255)))
+def test_a_plain_wav_is_read_as_the_library_reads_it(channels, seed, change):
+    def outcome():
+        try:
+            return tensor(bytes(content), CLIP).tobytes()
+        except InputError as error:
+            return str(error)
+
+    content = bytearray(recorded(np.random.default_rng(seed).integers(-(2**15), 2**15, (900, channels), "i2"), 8000))
+    assert sound._plain_form(content) == (900, channels, 8000)
+    if change:
+        content[change[0]] = change[1]
+    found = outcome()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sound, "_plain_form", lambda content: None)
+        assert found == outcome()

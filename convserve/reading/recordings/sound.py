@@ -1,13 +1,18 @@
-"""WAV, FLAC, Ogg, MP3 and AIFF, through libsndfile. A clip is decoded only when a preprocessor asks."""
+"""WAV, FLAC, Ogg, MP3 and AIFF, through libsndfile. A clip is decoded only when a preprocessor asks.
+
+A plain WAV, which is a header and 16-bit steps and nothing else, is read here, since opening it in the library takes
+several times as long as that.
+"""
 
 import io
 import re
 import shutil
+import struct
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +26,16 @@ from convserve.store.contract import Columns, SignalContract
 BLOCK_FRAMES = 1 << 18
 CUT_SHORT = re.compile(r"data : (\d+) \(should be (\d+)\)")
 UNKNOWN_SIZE = 0x7FFF0000  # A recorder that writes to a pipe declares at least this many bytes.
+PLAIN_WAV = struct.Struct("<4sI8sIHHiIHH4sI")
+MOST_PLAIN_CHANNELS = 64
+
+
+class _Form(NamedTuple):
+    """These have the library's names, so that one of its open files can stand in."""
+
+    frames: int
+    channels: int
+    samplerate: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,10 @@ class EncodedSound:
         return 4 * self.size
 
     def __array__(self, *_: object, **__: object) -> Array:
+        if form := _plain_form(self.content):
+            steps = np.frombuffer(self.content, "<i2", offset=PLAIN_WAV.size).reshape(form.frames, form.channels)
+            scaled: Array = steps.T[self.picked] * np.float32(2**-15)
+            return scaled
         with _opened(_Memory(self.content)) as sound:
             return np.concatenate([block for (block,) in _blocks(sound, self.picked)]).T
 
@@ -59,10 +78,10 @@ def read_sound(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[
         raise InputError(f"Got a sound, but the model takes {contract.describe()}.")
     if isinstance(stream, io.BytesIO) or not isinstance(contract, SignalContract) or not contract.windows:
         content = stream.read()
-        with _opened(_Memory(content)) as sound:
-            options.limits.check("max_values", sound.frames * sound.channels, "values")
-            signal, picked = _without_values(sound, options)
-            item.value = signal._replace(values=EncodedSound(content, (len(picked), sound.frames), picked))
+        form = _plain_form(content) or _form(content)
+        options.limits.check("max_values", form.frames * form.channels, "values")
+        signal, picked = _without_values(form, options)
+        item.value = signal._replace(values=EncodedSound(content, (len(picked), form.frames), picked))
         yield item
         return
     with tempfile.TemporaryFile() as copy:  # The library would take a failure of the stream for the sound's end.
@@ -74,7 +93,24 @@ def read_sound(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[
                 yield replace(item, value=signal._replace(values=values.T, first_step=first_step))
 
 
-def _without_values(sound: Any, options: ReadOptions) -> tuple[Signal, list[int]]:
+def _form(content: bytes) -> _Form:
+    with _opened(_Memory(content)) as sound:
+        return _Form(sound.frames, sound.channels, sound.samplerate)
+
+
+def _plain_form(content: bytes) -> _Form | None:
+    """Every field of the header must be just what the channels, the rate and the file's size call for."""
+    if (size := len(content) - PLAIN_WAV.size) <= 0:
+        return None
+    header = PLAIN_WAV.unpack_from(content)
+    channels, rate = header[5:7]
+    step = 2 * channels
+    expected = b"RIFF", len(content) - 8, b"WAVEfmt ", 16, 1, channels, rate, rate * step, step, 16, b"data", size
+    is_plain = header == expected and 0 < channels <= MOST_PLAIN_CHANNELS and rate > 0 and size % step == 0
+    return _Form(size // step, channels, rate) if is_plain else None
+
+
+def _without_values(sound: _Form, options: ReadOptions) -> tuple[Signal, list[int]]:
     """Choose the channels. Unless they are named, a model with one channel gets their mean."""
     stored = options.columns.features if options.columns and options.columns.width else ()
     named = listed(options.flags.channels) or list(map(str, stored))

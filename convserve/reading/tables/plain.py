@@ -6,6 +6,7 @@ reading, or could fail, is left to that code too, so the answers and the message
 
 import io
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -50,6 +51,18 @@ def read_plain(content: bytes, item: Item, options: ReadOptions) -> list[Item] |
         first_line = 1 + bool(header)
         item.value = values if rows == 1 else Batch(values, list(map(str, range(first_line, first_line + rows))), 0)
     return [item]
+
+
+def read_plain_rows(contents: Sequence[bytes], options: ReadOptions) -> Array | None:
+    """Return [body, channel, step] if each body is one line that holds a whole signal, and otherwise None."""
+    text = b"\n".join([content.removesuffix(b"\n") for content in contents])
+    if len(text) > options.limits.max_values // 2 or (values := _numbers(text, options)) is None:
+        return None
+    rows, width = values.shape
+    if rows != len(contents) or width == 1 or (1, width) not in options.plain_shapes:
+        return None
+    columns = _columns(b"", width, True, options)
+    return None if columns is None else values[:, None, columns]
 
 
 def _numbers(text: bytes, options: ReadOptions) -> Array | None:
