@@ -18,6 +18,7 @@ BYTES_PER_DEEP_PIXEL = 64
 MOST_DEEP_PIXELS = 16_000_000  # A larger image is not decoded through floats in colour.
 GREY_OF_COLOURS = np.array([0.299, 0.587, 0.114], np.float32)  # Pillow uses the same weights.
 DRAFT_MARGIN = 4  # A JPEG decoded at reduced size keeps this many pixels for each of the model's, each way.
+LARGE_DRAFT_MARGIN, SMALL_SIDE = 2, 128  # From preprocessing 4, a model with a longer side keeps fewer.
 LARGEST_WHOLE_JPEG = 53_000_000  # pixels; a larger one, once turned, would not fit a request's memory
 LARGEST_TOGETHER = 128 * 128  # Above this, a call's fixed cost no longer matters.
 
@@ -32,7 +33,10 @@ class ImagePreprocessor(Preprocessor):
         self._decodes_at_reduced_size = contract.preprocessing == 2 or (self._is_as_viewed and not contract.resize)
         self._size = contract.shape[2], contract.shape[1]
         self._takes_own_size_as_is = contract.resize in (None, contract.shape[1:])
-        self._least_side = DRAFT_MARGIN * int(max(np.max(contract.resize or 0), *contract.shape))
+        side = int(max(np.max(contract.resize or 0), *contract.shape))
+        self._least_side = side * (
+            LARGE_DRAFT_MARGIN if contract.preprocessing >= 4 and side > SMALL_SIDE else DRAFT_MARGIN
+        )
 
     def cost(self, item: Item) -> int:
         file = item.value

@@ -93,6 +93,17 @@ def test_only_new_bundles_decode_a_large_jpeg_at_reduced_size(contract):
     assert np.array_equal(tensor(small, newer), tensor(small, contract))
 
 
+def test_only_new_photo_models_halve_a_jpeg_of_two_megapixels():
+    photo = encoded(
+        Image.fromarray(np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)).resize((1600, 1200)), "JPEG"
+    )
+    whole, stored, new = (
+        tensor(photo, COLOUR.model_copy(update={"shape": (3, 224, 224), "preprocessing": number}))
+        for number in (1, 3, 4)
+    )
+    assert np.array_equal(stored, whole) and 0 < np.abs(new - whole).max() < 5 / 255
+
+
 @given(st.lists(arrays(st.sampled_from(["u1", "?", "u2"]), GREY.shape), min_size=2, max_size=4))
 def test_pixel_arrays_prepared_together(images):
     assert assert_as_prepared_singly(images, GREY) == [all(image.dtype == np.uint8 for image in images)] * len(images)
