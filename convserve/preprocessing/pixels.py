@@ -6,6 +6,7 @@ from PIL import Image, ImageOps
 from convserve.errors import InputError
 from convserve.items import Array, Sample
 from convserve.reading.images import loaded
+from convserve.reading.images.levels import unit_levels
 from convserve.reading.images.profiles import orientation
 
 UPRIGHT = {
@@ -43,14 +44,12 @@ def unit_pixels(pixels: Array) -> Sample:
     """Scale the pixels of one image to 0-1."""
     if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
         return np.divide(pixels, np.float32(256**pixels.itemsize - 1), order="C")
-    low, high = float(pixels.min()), float(pixels.max())
-    if low >= -0.001 and high <= 1.001:
-        return pixels.astype(np.float32).clip(0, 1)
-    if low >= 0 and high <= 255 and (pixels == np.rint(pixels)).all():
-        return np.divide(pixels.astype(np.float32), WHITE)
+    if (levels := unit_levels(pixels)) is not None:
+        return levels
     if not np.isfinite(pixels).all():
         position = np.argwhere(~np.isfinite(pixels))[0].tolist()
         raise InputError(f"The pixel at {position} is NaN, null or infinite. Send a finite number there.")
+    low, high = float(pixels.min()), float(pixels.max())
     raise InputError(
         f"The pixels run from {low:g} to {high:g}. Send numbers from 0 to 1, or whole numbers from 0 to 255. "
         "Do not subtract a mean or divide by a deviation: the model normalises by itself."

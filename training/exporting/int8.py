@@ -1,6 +1,5 @@
 """A bundle's ONNX graphs in static int8."""
 
-import logging
 import tempfile
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from convserve.items import Array
 from convserve.limits import MAX_BATCH
 from convserve.store.manifest import CPU_ONNX, ONNX, Bundle
 
+from .quiet import without_logged_advice
 from .rewriting import in_opset
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
@@ -59,9 +59,8 @@ def _in_int8(model: onnx.ModelProto, nodes: list[str], samples: Array, batch: in
         def get_next(self) -> dict[str, Array] | None:
             return next(batches, None)
 
-    logging.disable(logging.WARNING)  # advice to preprocess the graph, through the root logger
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with without_logged_advice(), tempfile.TemporaryDirectory() as folder:
             model = in_opset(model, 13)  # the first with a scale per channel
             quantization.quantize_static(
                 model,
@@ -75,5 +74,3 @@ def _in_int8(model: onnx.ModelProto, nodes: list[str], samples: Array, batch: in
             return Path(folder, ONNX).read_bytes()
     except Exception as error:  # the quantiser raises many types
         raise ConvserveError(f"ONNX Runtime cannot quantise this graph: {error}") from error
-    finally:
-        logging.disable(logging.NOTSET)

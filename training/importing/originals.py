@@ -1,6 +1,5 @@
 """An imported model in its author's own runtime, which is what a bundle is proved against."""
 
-import logging
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from convserve.errors import InputError
 from convserve.items import Array
 
 from ..exporting import torchscript
+from ..exporting.quiet import without_logged_advice
 from . import onnx_graphs
 
 INPUT_TYPES: dict[int, torch.dtype] = {
@@ -140,12 +140,8 @@ class ProgramOriginal(Original):
     def as_graph(self, output: str, example: torch.Tensor) -> onnx.ModelProto:
         layout = self._program.call_spec.out_spec
         positions = _named_tensors(layout.unflatten(torch.arange(layout.num_leaves, dtype=torch.float32)))
-        logging.disable(logging.WARNING)  # The exporter gives advice that is meant for a model's author.
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                exported: Any = torch.onnx.export(self._program, (example,), dynamo=True, verbose=False)
-        finally:
-            logging.disable(logging.NOTSET)
+        with without_logged_advice(), warnings.catch_warnings(action="ignore"):
+            exported: Any = torch.onnx.export(self._program, (example,), dynamo=True, verbose=False)
         model = exported.model_proto
         return onnx_graphs.with_outputs(model, [model.graph.output[int(positions[output])].name])
 

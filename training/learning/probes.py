@@ -38,7 +38,7 @@ SEES = {
 }
 
 
-class Verdict(NamedTuple):
+class Pick(NamedTuple):
     arch: str
     accuracies: dict[str, float]
 
@@ -48,29 +48,29 @@ class Verdict(NamedTuple):
         return f"Chose {self.arch}, which works on {SEES[self.arch]}.{probed} To choose yourself, give --arch."
 
 
-def choose_for_signals(data: Dataset, split: Split, options: Options) -> Verdict:
-    """Every fold is looked at, since there may be only two. No seed changes the verdict."""
+def choose_for_signals(data: Dataset, split: Split, options: Options) -> Pick:
+    """Every fold is looked at, since there may be only two. No seed changes the pick."""
     contract = data.contract
     assert isinstance(contract, SignalContract)
     candidates = _candidates(contract, options)
     if len(candidates) == 1:
-        return Verdict(candidates[0], {})
+        return Pick(candidates[0], {})
     count = min(PROBED_SAMPLES, PROBED_VALUES // math.prod(contract.shape))
     per_class = max(LEAST_PER_CLASS, count // len(data.labels))
     indices = np.concatenate(spread_by_class(np.arange(len(data.items)), data.targets, per_class))
     errors = {arch: _errors(arch, data, split, indices, options.augment) for arch in candidates}
     x = torch.from_numpy(data.samples[indices])
     is_sound = (contract.rate or 0) >= LOWEST_MEL_RATE
-    return Verdict(_winner(errors, x, is_sound), {arch: 1 - wrong / len(x) for arch, wrong in errors.items()})
+    return Pick(_winner(errors, x, is_sound), {arch: 1 - wrong / len(x) for arch, wrong in errors.items()})
 
 
-def choose_for_one_class(data: Dataset) -> Verdict:
+def choose_for_one_class(data: Dataset) -> Pick:
     """A window or a vibration begins at any phase, so only its spectrum can be compared with another's."""
     contract = data.contract
     assert isinstance(contract, SignalContract)
     x = torch.from_numpy(data.samples[spread(np.arange(len(data.items)), PROBED_SAMPLES)])
     has_any_phase = bool(contract.windows or contract.variable_length) or (_oscillates(x) and not _is_one_shape(x))
-    return Verdict("spectrum" if has_any_phase and contract.shape[1] >= SHORTEST_FOR_SPECTRA else "profile", {})
+    return Pick("spectrum" if has_any_phase and contract.shape[1] >= SHORTEST_FOR_SPECTRA else "profile", {})
 
 
 def _candidates(contract: SignalContract, options: Options) -> list[str]:

@@ -51,15 +51,17 @@ def views_of(network: Network, data: Dataset, split: Split, indices: Array, augm
     return Views(features, torch.from_numpy(data.targets[rows]), torch.from_numpy(split.folds[rows]))
 
 
+def calibrated(logits: Tensor, targets: Tensor, doublings: int) -> tuple[float, float] | None:
+    """Return the loss and the temperature. Where a fold holds all of a class, its rows are left out."""
+    is_answered = (logits > NEVER / 2).all(1)
+    return best_temperature(logits[is_answered], targets[is_answered], doublings) if is_answered.any() else None
+
+
 def cross_validate(discriminant: Discriminant, views: Views) -> Fit:
     """Return the ridge whose answers, on folds that it never saw, have the lowest loss."""
     targets, fits = views.targets, []
     for ridge, logits in zip(RIDGES, discriminant.out_of_fold(RIDGES), strict=True):
-        # Where a fold holds all of a class, its logit is no answer, and must not set the temperature.
-        is_answered = (logits > NEVER / 2).all(1)
-        loss, temperature = (
-            best_temperature(logits[is_answered], targets[is_answered], DOUBLINGS) if is_answered.any() else (0, 1)
-        )
+        loss, temperature = calibrated(logits, targets, DOUBLINGS) or (0, 1)
         fits.append(Fit(loss, temperature, ridge, logits))
     return min(fits, key=lambda fit: fit.loss)
 

@@ -32,10 +32,11 @@ from ..options import Options
 from ..progress import tracked
 from .calibration import best_temperature, scale_logits
 from .descent import Descent
-from .discriminant import NEVER, Discriminant, Views, class_bias
+from .discriminant import Discriminant, Views, class_bias
 from .familiarity import MOST_SAMPLES, Evidence
 from .judgement import CROSS_VALIDATION, HELD_OUT_PART, Judgement, Learned
 from .optimisers import OPTIMISERS
+from .solving import calibrated
 
 PICTURES_AT_ONCE = 48
 CHANGED_VIEWS = 600  # A small set gets up to four of each picture. A large one gets one of every fourth.
@@ -60,7 +61,7 @@ class Setting(NamedTuple):
     ridge: float
 
 
-class Trial(NamedTuple):
+class Attempt(NamedTuple):
     setting: Setting
     logits: Tensor  # out of fold, for each view
     loss: float
@@ -85,23 +86,23 @@ class Transfer:
         self._console.print("Fitting a head to the frozen features.")
         features = self._features(frozen, torch.arange(len(self._pictures)))
         overall_width = _overall_width(frozen, self._batch(np.arange(1)))
-        trial = self._cross_validate(features, overall_width)
-        rows = self._some_views(trial.setting)
+        attempt = self._cross_validate(features, overall_width)
+        rows = self._some_views(attempt.setting)
         evidence = self._evidence(features[rows, :overall_width], rows)
-        self.out_of_fold = (trial.logits[: len(self._data.items)] / trial.temperature).softmax(1).numpy()
-        discriminant, ridge = self._discriminant(features, trial.setting), trial.setting.ridge
-        self._set_head(frozen, *discriminant.linear(ridge, HELD_OUT), trial.temperature)
+        self.out_of_fold = (attempt.logits[: len(self._data.items)] / attempt.temperature).softmax(1).numpy()
+        discriminant, ridge = self._discriminant(features, attempt.setting), attempt.setting.ridge
+        self._set_head(frozen, *discriminant.linear(ridge, HELD_OUT), attempt.temperature)
         head_of_all = discriminant.linear(ridge)
         del features, discriminant
         if reason := self._reason_not_to_tune(frozen):
             self._console.print(f"The backbone stays frozen: {reason}.")
-        elif tuned := self._fine_tuned(frozen, trial.setting, descent):
+        elif tuned := self._fine_tuned(frozen, attempt.setting, descent):
             self.is_fine_tuned = True
             return tuned
-        self._set_head(frozen, *head_of_all, trial.temperature)
+        self._set_head(frozen, *head_of_all, attempt.temperature)
         judged = np.flatnonzero(self._split.is_judged)
-        logits = trial.logits[judged] / trial.temperature + class_bias(self._data.targets)
-        judgement = Judgement(judged, logits, CROSS_VALIDATION, trial.temperature) if len(judged) else None
+        logits = attempt.logits[judged] / attempt.temperature + class_bias(self._data.targets)
+        judgement = Judgement(judged, logits, CROSS_VALIDATION, attempt.temperature) if len(judged) else None
         return Learned(frozen, np.arange(len(self._data.items)), judgement, evidence=evidence)
 
     def evidence_of(self, frozen: Network) -> Evidence:
@@ -117,10 +118,10 @@ class Transfer:
         options = self._tuning_options(tuned, setting)
         epochs = descent.train(tuned, options)
         frozen_loss = self._on_held_out(frozen, setting).loss
-        trial = self._on_held_out(tuned, setting)
-        is_kept = trial.loss < frozen_loss + TIE
+        attempt = self._on_held_out(tuned, setting)
+        is_kept = attempt.loss < frozen_loss + TIE
         self._console.print(
-            f"Held-out loss is {frozen_loss:.3f} frozen and {trial.loss:.3f} fine-tuned. "
+            f"Held-out loss is {frozen_loss:.3f} frozen and {attempt.loss:.3f} fine-tuned. "
             f"Keeping the {'fine-tuned' if is_kept else 'frozen'} backbone."
         )
         if not is_kept:
@@ -129,9 +130,11 @@ class Transfer:
         if not self._split.holds_out_nothing_of_note:
             self._learn_the_held_out(tuned, options, descent)
             trained_on = np.arange(len(self._data.items))
-        scale_logits(tuned.head, 1 / trial.temperature)
+        scale_logits(tuned.head, 1 / attempt.temperature)
         held = self._split.validation
-        judgement = Judgement(held, trial.logits[: len(held)] / trial.temperature, HELD_OUT_PART, trial.temperature)
+        judgement = Judgement(
+            held, attempt.logits[: len(held)] / attempt.temperature, HELD_OUT_PART, attempt.temperature
+        )
         rows = self._some_views(setting, TUNED_SUMMARY_VIEWS)
         return Learned(tuned, trained_on, judgement, epochs, self._evidence(self._features(tuned, rows), rows))
 
@@ -172,7 +175,7 @@ class Transfer:
                 features[places] = extract(x)
         return features
 
-    def _cross_validate(self, features: Tensor, overall_width: int) -> Trial:
+    def _cross_validate(self, features: Tensor, overall_width: int) -> Attempt:
         """Where a defect lies says nothing of its kind, and light may be the very thing that is classified."""
         self._console.print("Cross-validating the head.")
         ridges = [ridge * min(1, 1000 / len(self._data.items)) for ridge in RIDGES]
@@ -187,15 +190,16 @@ class Transfer:
                 return plain
         return best
 
-    def _best_ridge(self, features: Tensor, width: int, is_augmented: bool, ridges: list[float]) -> Trial:
-        trials, settings = [], [Setting(width, is_augmented, ridge) for ridge in ridges]
+    def _best_ridge(self, features: Tensor, width: int, is_augmented: bool, ridges: list[float]) -> Attempt:
+        attempts, settings = [], [Setting(width, is_augmented, ridge) for ridge in ridges]
         answers = self._discriminant(features, settings[0]).out_of_fold(ridges)
         for setting, answered in zip(settings, answers, strict=True):
             logits = torch.zeros(len(self._pictures), len(self._data.labels))
             logits[: len(answered)] = answered
             rows = self._judged(setting)
-            trials.append(Trial(setting, logits, *_calibrated(logits[rows], self._targets[rows])))
-        return min(trials, key=lambda trial: trial.loss)
+            loss, temperature = calibrated(logits[rows], self._targets[rows], doublings=10) or (0.0, 100.0)
+            attempts.append(Attempt(setting, logits, loss, temperature))
+        return min(attempts, key=lambda attempt: attempt.loss)
 
     def _judged(self, setting: Setting) -> Tensor:
         """Mark the views that a head of this setting learns from and is judged on."""
@@ -208,9 +212,9 @@ class Transfer:
         views = Views(features[:count, : setting.width], self._targets[:count], self._folds[:count])
         return Discriminant(views, len(self._data.labels))
 
-    def _accuracy(self, trial: Trial) -> float:
+    def _accuracy(self, attempt: Attempt) -> float:
         count = len(self._data.items)
-        return float((trial.logits[:count].argmax(1) == self._targets[:count]).float().mean())
+        return float((attempt.logits[:count].argmax(1) == self._targets[:count]).float().mean())
 
     def _reason_not_to_tune(self, network: Network) -> str | None:
         if len(self._split.validation) < LEAST_TO_JUDGE:
@@ -250,7 +254,7 @@ class Transfer:
         return told.model_copy(update=plan)
 
     @torch.no_grad()
-    def _on_held_out(self, network: Network, setting: Setting) -> Trial:
+    def _on_held_out(self, network: Network, setting: Setting) -> Attempt:
         """The views are the held-out pictures as they are, and after them changed ones."""
         torch.manual_seed(self._options.seed)  # Both networks see the same changes.
         held, logits, targets = self._split.validation, [], []
@@ -259,7 +263,7 @@ class Transfer:
                 x = change_photos(self._batch(rows)) if is_changed else self._batch(rows)
                 logits.append(network(x.contiguous(memory_format=torch.channels_last)).cpu())
                 targets.append(self._targets[rows])
-        return Trial(setting, torch.cat(logits), *best_temperature(torch.cat(logits), torch.cat(targets)))
+        return Attempt(setting, torch.cat(logits), *best_temperature(torch.cat(logits), torch.cat(targets)))
 
 
 @contextmanager
@@ -282,9 +286,3 @@ def _extractor(network: Network, example: Tensor) -> Iterator[Callable[[Tensor],
 @torch.no_grad()
 def _overall_width(network: Network, x: Tensor) -> int:
     return features_of(network).overall_and_placed(network.normalise(x))[0].shape[1]
-
-
-def _calibrated(logits: Tensor, targets: Tensor) -> tuple[float, float]:
-    """Return the loss and the temperature, from the rows for which every class had something to learn from."""
-    is_fair = (logits > NEVER / 2).all(1)
-    return best_temperature(logits[is_fair], targets[is_fair], doublings=10) if is_fair.any() else (0.0, 100.0)

@@ -13,6 +13,7 @@ from PIL import TiffImagePlugin as Tiff
 
 from convserve.errors import InputError
 from convserve.items import Array
+from convserve.reading.images.levels import unit_levels
 
 WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = 0, 1, 2
 UNSIGNED, SIGNED, FLOAT = 1, 2, 3
@@ -130,10 +131,8 @@ def _scaled(values: Array, bits: int, number_type: int) -> Array:
         scaled /= np.float32(2**bits - 1)
         return scaled
     # Floats, and small counts in 32 bits, have no white of their own. They follow the rule for pixel arrays.
-    if low >= -0.001 and high <= 1.001:
-        return values.astype(np.float32).clip(0, 1)
-    if low >= 0 and high <= 255 and (values == np.rint(values)).all():
-        return values.astype(np.float32) / np.float32(255)
+    if (levels := unit_levels(values)) is not None:
+        return levels
     raise InputError(
         f"The TIFF image's {bits}-bit pixels run from {low:g} to {high:g}, so it does not say what is white. "
         "Save it with 8 or 16 bits, or with numbers from 0 to 1."

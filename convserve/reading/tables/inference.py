@@ -77,9 +77,7 @@ def _check_one_axis(table: Table, layout: Layout) -> None:
 
 def _rows(table: Table, layout: Layout, options: ReadOptions, labelled_by_column: bool) -> RowMeaning:
     height, width = len(table.head.cells), len(layout.features)
-    if options.windowed:
-        return "steps"
-    if table.files or table.rate:
+    if options.windowed or table.files or table.rate:
         return "steps"
     if height == 1:
         return "samples"
