@@ -65,3 +65,14 @@ def test_a_stored_checkpoint_with_a_backbone(name, tmp_path):
     convserve.training.export(folder / name, name, tmp_path)
     answer = convserve.load(f"{name}:1", tmp_path).predict(STORED / "format-1/preprocessing-2/large.jpg")
     assert_same(answer, json.loads((folder / "answers.json").read_text())[name])
+
+
+@pytest.mark.parametrize("name", ["classes", "one-class"])
+def test_stored_bundles_and_checkpoints_that_know_what_is_familiar(name, tmp_path):
+    folder, signals = STORED / "format-1/familiarity", np.sin(0.3 * np.arange(16)) * np.array([[1], [1.2], [3]])
+    convserve.training.export(folder / name, name, tmp_path)
+    for store in (folder / "store", tmp_path):
+        answers = convserve.load(f"{name}:1", store).predict(signals, details=True)
+        for answer, expected in zip(answers, json.loads((folder / "answers.json").read_text())[name], strict=True):
+            assert answer["unfamiliar"] == expected["unfamiliar"]
+            assert_same(answer["probabilities"], expected["probabilities"])

@@ -186,3 +186,10 @@ def test_a_pattern_keeps_the_splits_apart_inside_an_archives_own_folder(tmp_path
     (tmp_path / "a.zip").write_bytes(zipped(files))
     data = gathered(tmp_path / "a.zip", {}, label="^([a-z]+)_")
     assert [item.id.rpartition("/")[2] for item in data.items] == ["run_train.csv", "walk_train.csv"]
+
+
+def test_a_folder_named_as_a_split_is_no_class_unless_the_user_says_so(tmp_path):
+    files = in_classes(["{}.png"], picture) | {"Test/loose.png": picture()}
+    with pytest.raises(InputError, match="'Test' lies among the classes"):
+        gathered(tmp_path, files)
+    assert gathered(tmp_path, files, label="^([^/]+)/").labels == ("Test", *CLASSES)

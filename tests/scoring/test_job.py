@@ -50,7 +50,7 @@ def expected(folder, store, tmp_path_factory):
 
 def test_a_folder_gives_a_row_per_file_with_the_answers_of_predict(expected, folder, digits):
     rows = rows_of(expected)
-    assert list(rows[0]) == ["id", "label", "probability", "model_version", "error"]
+    assert list(rows[0]) == ["id", "label", "probability", "model_version", "error", "unfamiliar"]
     assert [row["id"] for row in rows] == [f"{index // 100}/{index:03}.png" for index in range(600)]
     for row in rows[::20]:
         answer = digits.predict(folder / row["id"])
@@ -101,7 +101,8 @@ def test_the_three_outputs_hold_the_same_rows(folder, store, tmp_path):
         convserve.score("digits", source, tmp_path / name, store=store, top_k=2, all_probabilities=True)
     typed = pyarrow.parquet.read_table(tmp_path / "a.parquet").to_pylist()
     assert typed == [json.loads(line) for line in (tmp_path / "a.jsonl").read_text().splitlines()]
-    assert rows_of(tmp_path / "a.csv") == [{k: "" if v is None else str(v) for k, v in row.items()} for row in typed]
+    as_text = [{name: "" if value is None else str(value).lower() for name, value in row.items()} for row in typed]
+    assert [{name: cell.lower() for name, cell in row.items()} for row in rows_of(tmp_path / "a.csv")] == as_text
     good, bad = typed[49], typed[50]
     assert good["probability"] == good[f"p_{good['label']}"] >= good["probability_2"] == good[f"p_{good['label_2']}"]
     assert sum(good[f"p_{digit}"] for digit in range(10)) == pytest.approx(1, abs=1e-5)

@@ -71,11 +71,23 @@ def _labelled(files: list[Item], folder: str, options: ReadOptions) -> list[Item
     if options.flags.label:
         return chosen
     if len(subfolders) > 1 or subfolders == names:
+        _check_holds_no_split(subfolders, folder, options)
         strays = [entries[name][0] for name in names if name.lower().endswith(images.SUFFIXES)]  # They will be listed.
         return strays + [file for name in subfolders for file in _of_class(name, entries[name], folder, options)]
     if not subfolders:
         file_names.label_by_whole_name(chosen, options)
     return chosen
+
+
+def _check_holds_no_split(subfolders: list[str], folder: str, options: ReadOptions) -> None:
+    """Beside two or more classes, a folder named test is more likely a split than a class."""
+    for name in subfolders if len(subfolders) > 2 else []:
+        is_only_a_split = splits.SPLIT_NAME.fullmatch(words(name)) and splits.splits_in(name) != ["train"]
+        if is_only_a_split and name[:-1] not in options.labels:
+            raise LayoutError(
+                f"The folder {some([name[:-1]])} lies among the classes, but is named as a split. Move it away, or "
+                f"if it is a class, give --label '^{re.escape(folder)}([^/]+)/'."
+            )
 
 
 def _of_split(files: list[Item], folder: str, options: ReadOptions) -> list[Item]:
