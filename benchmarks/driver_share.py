@@ -1,7 +1,8 @@
 """One scoring job's CPU seconds, as JSON: python -m benchmarks.driver_share STORE MODEL INPUT OUTPUT [ray]
 
 The driver is all that cannot be spread over a cluster: the command's own process and, on Ray, the task that cuts the
-input. Imports and Ray's own start come before the count, since they do not grow with the job.
+input. Imports and Ray's own start come before the count, since they do not grow with the job. The actors' start counts
+among all processes.
 """
 
 import json
@@ -14,6 +15,7 @@ from unittest.mock import patch
 
 import psutil
 
+from convserve import samples
 from convserve.scoring.job import score
 from convserve.scoring.ray_session import ray_session
 
@@ -30,7 +32,7 @@ def measured(job) -> dict[str, float]:
     return {"driver": time.process_time() - driver, "all": family_seconds() - everyone}
 
 
-def on_ray(job, scratch: Path) -> dict[str, float]:
+def on_ray(job, first_job, scratch: Path) -> dict[str, float]:
     with ray_session("local"):
         from convserve.scoring import cluster
 
@@ -41,13 +43,17 @@ def on_ray(job, scratch: Path) -> dict[str, float]:
                 (scratch / "seconds").write_text(str(time.process_time() - start))
 
         with patch.object(cluster, "_Chunks", TimedChunks):
-            job(ray="auto")  # Ray Data imports much, and starts its helpers, in its first job.
+            first_job(ray="auto")  # Ray Data imports much, and starts its helpers, in its first job.
             seconds = measured(partial(job, ray="auto"))
     return seconds | {"driver": seconds["driver"] + float((scratch / "seconds").read_text())}
 
 
 if __name__ == "__main__":
     store, model, source, output, *ray = sys.argv[1:]
-    job = partial(score, model, source, output, store=store, overwrite=True, device="cpu", quiet=True)
+    scoring = partial(score, output=output, store=store, overwrite=True, device="cpu", quiet=True)
+    job, first_job = (
+        partial(scoring, model, source),
+        partial(scoring, "lenet", Path(samples.__file__).with_name("seven.png")),
+    )
     with tempfile.TemporaryDirectory() as scratch:
-        print(json.dumps(on_ray(job, Path(scratch)) if ray else measured(job)))
+        print(json.dumps(on_ray(job, first_job, Path(scratch)) if ray else measured(job)))

@@ -1,14 +1,16 @@
 """convserve score beside the usual scripts, start-up included.
 
-    python -m benchmarks.scoring [--rounds 3] [--growth]
+    python -m benchmarks.scoring [png csv parquet jpeg tiny] [--rounds 3] [--driver [--ray] | --growth]
 
-Rounds alternate, ratios are taken within a round, and the two outputs are compared. --growth scores ten
-times the input instead, which needs 8 GB of disk.
+Rounds alternate, ratios are taken within a round, and the outputs are compared. A job takes a minute or two.
+--driver gives the driver's share of the CPU time instead, as driver_share.py defines it. --growth scores ten times the
+input, which needs 8 GB of disk.
 """
 
 import argparse
 import csv
 import io
+import json
 import subprocess
 import sys
 import time
@@ -26,6 +28,8 @@ from PIL import Image
 import convserve
 
 from .workloads import HOME, STORE, digits, made, models, photo, print_table, signals, spread
+
+RIVALS = {"usual_scripts.py": "Usual script", "onnx_scripts.py": "ONNX Runtime script"}
 
 
 def pngs(count: int) -> Path:
@@ -102,24 +106,43 @@ def check_outputs(tolerance: float) -> None:
             raise SystemExit(f"The outputs differ: {mine}, {theirs}")
 
 
-def compare(rounds: int) -> None:
-    jobs = {
-        "60,000 PNG files, LeNet": ("lenet", pngs(60_000)),
-        "300,000 CSV rows, two-convolution 1D-CNN": ("small", table(300_000, ".csv")),
-        "300,000 Parquet rows, the same": ("small", table(300_000, ".parquet")),
-        "100 JPEGs of 12 megapixels, `cnn2d`": ("photos", jpegs(100)),
-        "10 CSV rows": ("small", table(10, ".csv")),
-    }
-    rows, script = [], Path(__file__).with_name("usual_scripts.py")
-    for title, (model, source) in jobs.items():
-        times = [
-            (ours(model, source)[0], run(script, STORE / model / "1", source, HOME / "usual.csv")[0])
-            for _ in range(rounds)
-        ]
-        check_outputs(0.02 if model == "photos" else 1e-4)  # the script decodes a photo at full size
-        mine, theirs = np.transpose(times)
-        rows.append([title, spread(mine, 2), spread(theirs, 2), f"{median(theirs / mine):.1f}"])
-    print_table("Batch scoring", ["Job", "convserve, s", "Usual script, s", "Times as fast"], rows)
+JOBS = {
+    "png": ("60,000 PNG files, LeNet", "lenet", lambda: pngs(60_000)),
+    "csv": ("300,000 CSV rows, two-convolution 1D-CNN", "small", lambda: table(300_000, ".csv")),
+    "parquet": ("300,000 Parquet rows, two-convolution 1D-CNN", "small", lambda: table(300_000, ".parquet")),
+    "jpeg": ("100 JPEGs of 12 megapixels, `cnn2d`", "photos", lambda: jpegs(100)),
+    "tiny": ("10 CSV rows", "small", lambda: table(10, ".csv")),
+}
+
+
+def theirs(script: str, model: str, source: Path) -> float:
+    seconds, _ = run(Path(__file__).with_name(script), STORE / model / "1", source, HOME / "usual.csv")
+    check_outputs(0.02 if model == "photos" else 1e-4)  # the script decodes a photo at full size
+    return seconds
+
+
+def compare(jobs: list[str], rounds: int) -> None:
+    rows = []
+    for title, model, make in map(JOBS.get, jobs):
+        source = make()
+        times = [[ours(model, source)[0], *(theirs(rival, model, source) for rival in RIVALS)] for _ in range(rounds)]
+        mine, *others = np.transpose(times)
+        rows.append([title, spread(mine, 2)])
+        for other in others:
+            rows[-1] += [spread(other, 2), f"{median(other / mine):.1f}"]
+    rivals = [column for name in RIVALS.values() for column in (f"{name}, s", "Times as fast")]
+    print_table("Batch scoring", ["Job", "convserve, s", *rivals], rows)
+
+
+def driver_share(jobs: list[str], rounds: int, on_ray: bool) -> None:
+    rows = []
+    for title, model, make in map(JOBS.get, jobs):
+        command = [sys.executable, "-m", "benchmarks.driver_share", STORE, model, make(), HOME / "ours.csv"]
+        printed = [subprocess.check_output(command + ["ray"] * on_ray).splitlines()[-1] for _ in range(rounds)]
+        driver, everyone = np.transpose([[seconds["driver"], seconds["all"]] for seconds in map(json.loads, printed)])
+        rows.append([title, spread(driver, 2), spread(everyone, 2), f"{median(driver / everyone):.1%}"])
+    title = f"The driver's share of the CPU time, {'on Ray' if on_ray else 'on one machine'}"
+    print_table(title, ["Job", "Driver, s", "All processes, s", "Share"], rows)
 
 
 def growth() -> None:
@@ -140,8 +163,18 @@ def growth() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*", default=list(JOBS))
+    parser.add_argument("--driver", action="store_true")
+    parser.add_argument("--ray", action="store_true")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--growth", action="store_true")
     arguments = parser.parse_args()
+    if not set(arguments.jobs) <= set(JOBS):
+        parser.error(f"The jobs are {', '.join(JOBS)}.")
     models()
-    growth() if arguments.growth else compare(arguments.rounds)
+    if arguments.growth:
+        growth()
+    elif arguments.driver or arguments.ray:
+        driver_share(arguments.jobs, arguments.rounds, arguments.ray)
+    else:
+        compare(arguments.jobs, arguments.rounds)
