@@ -26,6 +26,10 @@ class File(NamedTuple):
     labels: "File | None" = None  # An IDX file's labels lie in another file beside it.
 
 
+Status: TypeAlias = tuple[int, object, str]
+"""A file's size, stamp and path. A listing of millions holds these, which cost far less than a `File` each."""
+
+
 class Signal(NamedTuple):
     """Numbers as [channels, steps], with what their table knew about them."""
 

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 from stat import S_ISREG
 from typing import IO
 
 from convserve.errors import InputError, SourceError
-from convserve.items import File, Item
+from convserve.items import File, Item, Status
 from convserve.reading import images, uris
 from convserve.reading.datasets import folders, label_lists, splits
 from convserve.reading.datasets.clutter import is_clutter
@@ -21,6 +22,9 @@ from convserve.reading.formats import read_item
 from convserve.reading.options import ReadOptions
 from convserve.reading.read_ahead import read_ahead
 from convserve.reading.tables.layout import with_columns_of
+
+Entry = tuple[str, Status]  # These are a file's id, and what was found of it.
+NOT_A_FILE: Status = 0, None, ""
 
 
 def read(source: str | Path, options: ReadOptions) -> Iterator[Item]:
@@ -45,19 +49,17 @@ def opened(items: Iterable[Item], options: ReadOptions) -> Iterator[Item]:
 class Disk:
     """The local file system. Through fsspec, listing a large folder would take twice as long."""
 
-    def entries(self, folder: str) -> list[tuple[str, File | None]]:
+    def statuses(self, folder: str) -> list[tuple[str, Status | None]]:
         with os.scandir(folder) as entries:
             # The entry's own test is the faster, but raises for a loop of links.
-            return [
-                (e.name, None if (Path(e) if e.is_symlink() else e).is_dir() else _on_disk(e.path)) for e in entries
-            ]
+            return [(e.name, None if (Path(e) if e.is_symlink() else e).is_dir() else _status(e.path)) for e in entries]
 
     def entry(self, path: str) -> File | None:
         if not os.path.lexists(path):
             raise FileNotFoundError(path)
         if Path(path).is_fifo() or Path(path).is_char_device():  # It is read only where the user names it.
             return File(partial(io.FileIO, path))
-        return None if Path(path).is_dir() else _on_disk(path)
+        return None if Path(path).is_dir() else self.file(*_status(path))
 
     def matches(self, pattern: str) -> list[tuple[str, File | None]]:
         paths = set(map(os.path.normpath, glob.glob(pattern, recursive=True)))  # noqa: PTH207
@@ -108,8 +110,9 @@ class Source:
     def files(self, options: ReadOptions) -> Iterator[Item]:
         """Yield an item with a `File` for each, in the order of their names."""
         if self.file is None:
-            files = self._walk(self.path, "") if self.pattern_root is None else self._matches(self.pattern_root)
-            for index, file in enumerate(folders.chosen_files(files, options, options.only_label)):
+            for index, file in enumerate(
+                folders.chosen_files(self._items(self._entries()), options, options.only_label)
+            ):
                 file.place = (index,)
                 yield file
             return
@@ -118,9 +121,16 @@ class Source:
         if options.only_label or not options.labelled:
             yield file
         elif splits.IDX_IMAGES.fullmatch(name):
-            yield splits.with_idx_labels(file, [Item(*entry) for entry in self.storage.entries(folder)])
+            beside = list(self._items((name, status) for name, status in self.storage.statuses(folder) if status))
+            yield splits.with_idx_labels(file, beside)
         else:
-            yield from label_lists.listed_files(file, partial(self._walk, folder, ""), options) or [file]
+            yield from label_lists.listed_files(file, lambda: self._items(self._walk(folder, "")), options) or [file]
+
+    def unlabelled_entries(self) -> Iterable[Entry]:
+        """List what `files` yields for a model that reads each file by itself."""
+        if self.file:
+            return [(self.path.rpartition("/")[2], (self.file.size or 0, self.file.stamp, self.file.path))]
+        return folders.samples_among(self._entries(), itemgetter(0))
 
     def read(self, files: Iterable[Item], options: ReadOptions, prefix: str = "") -> Iterator[Item]:
         """Read some of `files`, and leave the images among them unopened."""
@@ -157,30 +167,35 @@ class Source:
         if type(before) is File and before.path and not self.storage.is_unchanged(before):
             raise SourceError(f"{file.id} changed while it was read. Run the command again on a file that is at rest.")
 
-    def _walk(self, folder: str, prefix: str, above: frozenset[str] = frozenset()) -> Iterator[Item]:
+    def _items(self, entries: Iterable[Entry]) -> Iterator[Item]:
+        return (Item(id, self.storage.file(*status)) for id, status in entries)
+
+    def _entries(self) -> Iterator[Entry]:
+        return self._walk(self.path, "") if self.pattern_root is None else self._matches(self.pattern_root)
+
+    def _walk(self, folder: str, prefix: str, above: frozenset[str] = frozenset()) -> Iterator[Entry]:
         identity = self.storage.identity(folder)
         if identity in above:  # A link may lead back up.
             return
-        for name, file in sorted(self.storage.entries(folder), key=lambda entry: entry[0]):
-            if is_clutter(name, is_folder=file is None):
+        for name, status in sorted(self.storage.statuses(folder), key=itemgetter(0)):
+            if is_clutter(name, is_folder=status is None):
                 continue
-            if file is None:
+            if status is None:
                 yield from self._walk(f"{folder}/{name}", f"{prefix}{name}/", above | {identity})
             else:
-                yield Item(prefix + name, file)
+                yield prefix + name, status
 
-    def _matches(self, root: str) -> Iterator[Item]:
+    def _matches(self, root: str) -> Iterator[Entry]:
         inside = "\0"  # This is the last folder that matched, whose files may match too.
         for path, file in sorted(self.storage.matches(self.path), key=lambda match: match[0].split("/")):
             name = os.path.relpath(path, root) if root else path
-            file = File(_refuse_to_open, 0) if file and file.size is None else file
             if path.startswith(inside) or is_clutter(path.rpartition("/")[2], is_folder=file is None):
                 continue
             if file is None:
                 inside = f"{path}/"
                 yield from self._walk(path, f"{name}/")
             else:
-                yield Item(name, file)
+                yield name, NOT_A_FILE if file.size is None else (file.size, file.stamp, file.path)
 
 
 def _pattern_root(shown: str, path: str) -> str:
@@ -191,14 +206,12 @@ def _pattern_root(shown: str, path: str) -> str:
     return "/".join(parts[: next(index for index, part in enumerate(parts) if glob.has_magic(part))])
 
 
-def _on_disk(path: str) -> File:
+def _status(path: str) -> Status:
     try:
         status = os.stat(path)  # noqa: PTH116
     except OSError:
-        return File(_refuse_to_open, 0)
-    if not S_ISREG(status.st_mode):
-        return File(_refuse_to_open, 0)
-    return File(partial(io.FileIO, path), status.st_size, _stamp(status), path)
+        return NOT_A_FILE
+    return (status.st_size, _stamp(status), path) if S_ISREG(status.st_mode) else NOT_A_FILE
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:

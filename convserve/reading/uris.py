@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlencode
 
 from convserve.errors import InputError, SourceError, missing_extra
-from convserve.items import File
+from convserve.items import File, Status
 from convserve.limits import MIB
 from convserve.store import s3
 
@@ -72,6 +72,9 @@ class ObjectStore:
         return [
             (info["name"].rpartition("/")[2], self._file(info)) for info in self._filesystem.ls(folder, detail=True)
         ]
+
+    def statuses(self, folder: str) -> list[tuple[str, Status | None]]:
+        return [(name, file and (file.size or 0, file.stamp, file.path)) for name, file in self.entries(folder)]
 
     def entry(self, path: str) -> File | None:
         return self._file(self._filesystem.info(path))

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convserve.errors import InputError
-from convserve.items import File, Item
+from convserve.items import File
 from convserve.reading import uris
-from convserve.reading.options import ReadOptions
-from convserve.reading.sources import Source
+from convserve.reading.sources import Entry, Source
 
 ENDS = 1 << 18  # An output names its columns within this many bytes of one end.
 
@@ -36,17 +35,14 @@ class Inputs:
             raise InputError(f"{shown} exists. Pass --overwrite to replace it.")
         return inputs
 
-    def files(self) -> Iterator[Item]:
+    def files(self) -> Iterator[Entry]:
         """Yield each file by itself, also where the model reads several as one."""
-        for item in self.source.files(ReadOptions()):
-            if not (self.output and self._is_the_output(item, self.output)):
-                yield item
-            elif not _holds_scores(item.value):
-                raise InputError(f"The output would replace the input {item.id}. Name another file.")
-
-    def _is_the_output(self, item: Item, output: File) -> bool:
-        has_its_name = item.id.rpartition("/")[2] == self.output_name
-        return has_its_name and (item.value.size, item.value.stamp) == (output.size, output.stamp)
+        output = self.output and (self.output.size, self.output.stamp)
+        for id, status in self.source.unlabelled_entries():
+            if status[:2] != output or id.rpartition("/")[2] != self.output_name:
+                yield id, status
+            elif not _holds_scores(self.source.storage.file(*status)):
+                raise InputError(f"The output would replace the input {id}. Name another file.")
 
 
 def _holds_scores(file: File) -> bool:

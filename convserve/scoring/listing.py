@@ -10,12 +10,11 @@ from typing import NamedTuple
 from convserve.errors import InputError
 from convserve.items import Item
 from convserve.limits import MIB
-from convserve.reading.sources import Source
+from convserve.reading import images
+from convserve.reading.sources import Entry, Source
 
 CHUNK_ITEMS = 256
 CHUNK_BYTES = MIB
-
-Entry = tuple[str, int, object, str]  # These are a file's id, size, stamp and path.
 
 
 class Group(NamedTuple):
@@ -27,7 +26,7 @@ class Group(NamedTuple):
 
     def files(self, source: Source) -> list[Item]:
         file = source.storage.file
-        return [Item(id, file(size, stamp, path)) for id, size, stamp, path in pickle.loads(self.entries)]
+        return [Item(id, file(*status)) for id, status in pickle.loads(self.entries)]
 
 
 @dataclass
@@ -41,12 +40,12 @@ class Listing:
     other_bytes: int = 0
 
     @classmethod
-    def of(cls, source: Source, files: Iterable[Item], path: Path) -> "Listing":
+    def of(cls, source: Source, files: Iterable[Entry], path: Path) -> "Listing":
         listing, digest = cls(source, path.absolute()), hashlib.sha256()
         with path.open("wb") as saved:
             for entries, size, are_images in listing._grouped(files):
-                digest.update(repr([entry[:3] for entry in entries]).encode())
-                pickle.dump(Group(pickle.dumps(entries), size, are_images), saved)
+                digest.update(pickled := pickle.dumps(entries))
+                pickle.dump(Group(pickled, size, are_images), saved)
                 listing.groups, listing.size = listing.groups + 1, listing.size + size
         if not listing.groups:
             raise InputError(f"There are no files in {source.shown}.")
@@ -57,20 +56,22 @@ class Listing:
         with self.path.open("rb") as saved:
             yield from (pickle.load(saved) for _ in range(self.groups))
 
-    def _grouped(self, files: Iterable[Item]) -> Iterator[tuple[list[Entry], int, bool]]:
+    def _grouped(self, files: Iterable[Entry]) -> Iterator[tuple[list[Entry], int, bool]]:
         entries: list[Entry] = []
         size, are_images = 0, True
-        for item in files:
-            file, is_image = item.value, self.source.is_left_unopened(item)
+        is_alone = self.source.file is not None  # Then a fault of an image is one of the job.
+        for entry in files:
+            id, (file_size, _, _) = entry
+            is_image = id.lower().endswith(images.SUFFIXES) and not is_alone
             is_full = len(entries) >= CHUNK_ITEMS or size >= CHUNK_BYTES
-            if entries and (is_full or (file.size >= CHUNK_BYTES and not is_image)):
+            if entries and (is_full or (file_size >= CHUNK_BYTES and not is_image)):
                 yield entries, size, are_images
                 entries, size, are_images = [], 0, True
-            entries.append((item.id, file.size, file.stamp, file.path))
-            size += file.size
+            entries.append(entry)
+            size += file_size
             if is_image:
                 self.images += 1
             else:
-                self.other_bytes, are_images = self.other_bytes + file.size, False
+                self.other_bytes, are_images = self.other_bytes + file_size, False
         if entries:
             yield entries, size, are_images

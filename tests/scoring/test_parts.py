@@ -75,7 +75,7 @@ def outcome(items):
 def parts_that_give_the_whole(path, contract=ROWS, *, sends_bytes=False, **more):
     """Return how many parts there were. Each is pickled, as on its way to a worker."""
     source, options = Source.named(path), ReadOptions.for_model(contract, (), **more)
-    files = listing.Listing.of(source, source.files(options), path.with_name("listing"))
+    files = listing.Listing.of(source, source.unlabelled_entries(), path.with_name("listing"))
     found = list(chunks.Chunker(files, options).chunks(lambda file, parts: (part.read(file) for part in parts)))
     sent = [chunk.with_its_bytes(source, options) if sends_bytes else chunk for chunk in found]
     read = (item for chunk in sent for item in pickle.loads(pickle.dumps(chunk)).read(source, options))

@@ -9,8 +9,9 @@ NOTES = re.compile(r"(readme|licen[cs]e)([._-].*)?\.(md|txt|rst|pdf|html)|readme
 
 def is_clutter(name: str, is_folder: bool) -> bool:
     lower = name.lower()
-    is_aside = not is_folder and (NOTES.fullmatch(lower) or lower.endswith(SIDECARS))
-    return bool(is_aside) or name.startswith((".", "~$")) or lower in CLUTTER
+    if lower in CLUTTER or name.startswith((".", "~$")):
+        return True
+    return not is_folder and (lower.endswith(SIDECARS) or NOTES.fullmatch(lower) is not None)
 
 
 def holds_clutter(path: str) -> bool:

@@ -3,7 +3,9 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import TypeVar
 
 from convserve.errors import LayoutError, some
 from convserve.items import Item
@@ -15,6 +17,7 @@ from convserve.reading.options import ReadOptions
 from convserve.reading.tables.names import words
 
 FOLD = re.compile(r"(fold|part|batch|split|set|shard|chunk)_?\d+")
+T = TypeVar("T")
 
 Entries = dict[str, list[Item]]
 """The files under each name in one folder. A subfolder's name ends in a slash."""
@@ -31,20 +34,25 @@ def chosen_files(files: Iterable[Item], options: ReadOptions, label: str | None 
         chosen = sorted(_labelled(files, "", options), key=lambda file: order.get(file.id, -1))
         return in_sets(chosen, options, files)
     may_hold_sets = options.columns.files if options.columns else options.labelled and options.contract is None
-    files = _samples_among(files, label)
+    files = (_with_label(file, label) for file in samples_among(files, attrgetter("id")))
     return in_sets(list(files), options) if may_hold_sets else files
 
 
-def _samples_among(files: Iterable[Item], label: str | None) -> Iterator[Item]:
+def _with_label(file: Item, label: str | None) -> Item:
+    file.label = label
+    return file
+
+
+def samples_among(files: Iterable[T], id_of: Callable[[T], str]) -> Iterator[T]:
+    """Leave out lists of labels, and the other splits beside IDX test images."""
     with_test_images = None  # This is the last folder that had them. By name, they come before the other splits.
     for file in files:
-        file.label = label
-        if file.id.endswith(EDGE_IMPULSE_LIST):
+        if (id := id_of(file)).endswith(EDGE_IMPULSE_LIST):
             continue
-        if "ubyte" in file.id:
-            folder, is_test = file.id.rpartition("/")[0], splits.is_idx_of_split(file.id, "test")
+        if "ubyte" in id:
+            folder, is_test = id.rpartition("/")[0], splits.is_idx_of_split(id, "test")
             with_test_images = folder if is_test else with_test_images
-            if splits.IDX_LABELS.fullmatch(file.id) or (folder == with_test_images and not is_test):
+            if splits.IDX_LABELS.fullmatch(id) or (folder == with_test_images and not is_test):
                 continue
         yield file
 
