@@ -1,11 +1,12 @@
 """Summaries of the training data, and the distance from them at which a sample counts as unfamiliar."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from convserve.errors import InputError
@@ -14,7 +15,7 @@ from convserve.items import Array
 from ..data.dataset import Dataset
 from ..data.signal_augment import spread_by_class
 from ..data.split import ALWAYS_TRAINED, Split
-from ..networks.familiarity import LEAST_DISTANCE, Familiarity, Summary, Trait, surface_of
+from ..networks.familiarity import LEAST_DISTANCE, SIZES, Familiarity, Summary, Trait
 from ..networks.network import Network
 from .discriminant import Views
 from .loop import VALUES_AT_ONCE
@@ -29,9 +30,9 @@ TAIL = 20
 LEAST_WIDTH = 0.03  # It keeps the rounding of a distance out of the probabilities.
 RANK = 192  # Beyond this many directions, the ridge is larger than the spread.
 DIMENSIONS, PRETRAINED_DIMENSIONS = 128, 512
-RIDGES: dict[Trait, float] = {"features": 0.5, "direction": 0.2, "surface": 0.05}  # shares of the mean variance
-LEAST_SURFACE_SPREAD = 0.05  # A size that never varied in training may still differ by this share.
-FAINTEST_SURFACE = 1e-3  # of a channel's usual size or roughness
+RIDGES = {"features": 0.5, "direction": 0.2, "surface": 0.05, "detail": 0}  # shares of the mean variance
+LEAST_SPREADS = {"surface": 0.05, "detail": 1}  # The logarithm of a size that never varied may still differ so much.
+FAINTEST_SIZE = 1e-3  # of the usual one
 
 
 class Limit(NamedTuple):
@@ -39,6 +40,9 @@ class Limit(NamedTuple):
 
     start: float  # of unfamiliar input
     width: float  # of the fading before it
+
+
+NEAREST_DETAIL_LIMIT = Limit(math.log(2), 0.3)  # Light and focus may change a photo's detail fourfold, unremarked.
 
 
 class Evidence(NamedTuple):
@@ -53,19 +57,19 @@ def teach(network: Network, data: Dataset, split: Split, evidence: Evidence) -> 
     """Give the network its familiarity, if the data is enough for that."""
     is_one_class = data.normal_name is not None
     indices = _some_of(data, np.arange(len(data.items)))
-    features = evidence.features or _views(nn.Sequential(network.normalise, network.body), data, split, indices)
-    traits = {_trait_of_features(network, data): features}
-    if not network.is_pretrained:  # A backbone's features have kept all that a surface shows.
-        traits["surface"] = _views(_Surface(), data, split, indices)
+    features = evidence.features or _features(network, data, split, indices)
+    size: Trait = "detail" if network.is_pretrained else "surface"
+    traits = {_trait_of_features(network, data): features, size: _views(SIZES[size], data, split, indices)}
+    sharing = 1 if size == "detail" else len(traits)  # Ordinary photos seldom reach the limit of detail.
     summaries, limits = [], []
     for trait, views in traits.items():
         dimensions = PRETRAINED_DIMENSIONS if network.is_pretrained else DIMENSIONS
         references: list[Tensor | None] = [_out_of_fold(trait, views, len(data.labels), dimensions)]
-        is_learned = trait != "surface" and evidence.unseen_distances is not None
+        is_learned = trait not in SIZES and evidence.unseen_distances is not None
         if is_learned:
             references.append(evidence.unseen_distances)  # A body draws the samples that it learns closer together.
         found = [
-            _limit(each, len(traits), is_learned)
+            _limit(each, sharing, is_learned)
             for each in references
             if each is not None and len(each) >= LEAST_DISTANCES
         ]
@@ -75,7 +79,7 @@ def teach(network: Network, data: Dataset, split: Split, evidence: Evidence) -> 
                 raise InputError("--one-class needs more samples, or more recordings, to learn how good ones vary.")
             return
         summaries.append(summary)
-        limits.append(max(found))
+        limits.append(max(*found, NEAREST_DETAIL_LIMIT) if trait == "detail" else max(found))
     for parameter in network.head.parameters():
         parameter.sub_(parameter if is_one_class else parameter.mean(0))
     starts, widths = torch.tensor(limits).T
@@ -85,9 +89,8 @@ def teach(network: Network, data: Dataset, split: Split, evidence: Evidence) -> 
 @torch.no_grad()
 def unseen_distances(network: Network, data: Dataset, split: Split, fold: int) -> Tensor:
     """Measure a fold's samples by a network that learned from the other folds alone."""
-    body = nn.Sequential(network.normalise, network.body)
     learned, unseen = (
-        _views(body, data, split, _some_of(data, rows)) for rows in (split.outside(fold), split.judged_in(fold))
+        _features(network, data, split, _some_of(data, rows)) for rows in (split.outside(fold), split.judged_in(fold))
     )
     return _distances(_trait_of_features(network, data), learned, unseen, len(data.labels), DIMENSIONS)
 
@@ -98,21 +101,19 @@ def _trait_of_features(network: Network, data: Dataset) -> Trait:
     return "direction" if data.contract.kind == "image" and has_learned_features else "features"
 
 
-class _Surface(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return surface_of(x)
-
-
 def _some_of(data: Dataset, indices: Array) -> Array:
     most = min(MOST_SAMPLES, MOST_VALUES // math.prod(data.contract.shape))
     return np.concatenate(spread_by_class(indices, data.targets, max(4 * LEAST_PER_CENTRE, most // len(data.labels))))
 
 
-def _views(module: nn.Module, data: Dataset, split: Split, indices: Array) -> Views:
-    device = next(module.buffers(), torch.zeros(0)).device
+def _features(network: Network, data: Dataset, split: Split, indices: Array) -> Views:
+    return _views(lambda x: network.features(x.to(network.head.weight.device)).cpu(), data, split, indices)
+
+
+def _views(measure: Callable[[Tensor], Tensor], data: Dataset, split: Split, indices: Array) -> Views:
     at_once = max(1, min(256, VALUES_AT_ONCE // math.prod(data.contract.shape)))
     batches = (data.samples[indices[at : at + at_once]] for at in range(0, len(indices), at_once))
-    values = torch.cat([module(torch.from_numpy(batch).to(device)).cpu() for batch in batches])
+    values = torch.cat([measure(torch.from_numpy(batch)) for batch in batches])
     folds = np.where(split.is_judged[indices], split.folds[indices], ALWAYS_TRAINED)
     return Views(values, torch.from_numpy(data.targets[indices]), torch.from_numpy(folds))
 
@@ -143,15 +144,15 @@ def _summarise(trait: Trait, views: Views, classes: int, dimensions: int) -> Sum
     if not has_a_centre.any():
         return None
     values, targets = (part[has_a_centre[views.targets]] for part in (views.features, views.targets))
-    if trait == "surface":
-        origin = (FAINTEST_SURFACE * values.mean(0)).clamp(min=1e-18)
+    if trait in SIZES:
+        origin = (FAINTEST_SIZE * values.mean(0)).clamp(min=1e-18)
     else:
         origin = (functional.normalize(values) if trait == "direction" else values).mean(0)
     summary = Summary(trait, origin, torch.zeros(0), torch.zeros(0))
     points = summary.coordinates(values)
     sums = torch.zeros(classes, points.shape[1]).index_add_(0, targets, points)
     centres = sums / targets.bincount(minlength=classes).clamp(min=1)[:, None]
-    least_variance = LEAST_SURFACE_SPREAD**2 if trait == "surface" else 1e-6 * float(points.square().mean()) + 1e-12
+    least_variance = LEAST_SPREADS[trait] ** 2 if trait in SIZES else 1e-6 * float(points.square().mean()) + 1e-12
     summary.projection = _whitening(points - centres[targets], RIDGES[trait], least_variance, dimensions)
     summary.centres = torch.where(has_a_centre[:, None], centres @ summary.projection, NOWHERE)
     return summary

@@ -5,7 +5,7 @@ file therefore keeps its one output, and every runtime gets the same answers.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import torch
@@ -14,12 +14,13 @@ from torch.linalg import vector_norm
 
 from convserve.store.contract import Stored
 
-Trait = Literal["features", "direction", "surface"]
+Trait = Literal["features", "direction", "surface", "detail"]
 SUREST_WHEN_UNFAMILIAR = 0.7
 NEAREST, FARTHEST = -20.0, 9.0  # Within these, float32 keeps the order of logits that are nearly flat.
 LEAST_DISTANCE = 0.05  # The logarithm of a smaller one would mostly be rounding. An ordinary sample's is about 1.
 UNMEASURABLE = 1000.0  # It is the strangeness of a sample so large that its distance overflows.
 ONE_CLASS_SLOPE = 2.0
+DETAIL_STRIDE = 8  # rows
 
 
 class Knowledge(Stored):
@@ -35,6 +36,17 @@ def surface_of(x: Tensor) -> Tensor:
     return torch.cat([vector_norm(values, dim=2), vector_norm(values[..., 1:] - values[..., :-1], dim=2)], 1)
 
 
+def detail_of(x: Tensor) -> Tensor:
+    """Return a photo's roughness. Without any, it is blank, however much a backbone finds it like a smooth class."""
+    rows = x[:, :, ::DETAIL_STRIDE]
+    detail: Tensor = vector_norm((rows[..., 1:] - rows[..., :-1]).flatten(1), dim=1, keepdim=True)
+    return detail
+
+
+SIZES: dict[Trait, Callable[[Tensor], Tensor]] = {"surface": surface_of, "detail": detail_of}
+"""These traits are measured on the sample itself, and compared by their ratios."""
+
+
 class Summary(nn.Module):
     """It holds each class's centre, in a space where the classes spread alike in every direction."""
 
@@ -43,19 +55,19 @@ class Summary(nn.Module):
     centres: Tensor
 
     def __init__(self, trait: Trait, origin: Tensor, projection: Tensor, centres: Tensor) -> None:
-        """`origin` is the traits' mean or, for a surface, the least size that counts."""
+        """`origin` is the traits' mean or, for sizes, the least that counts."""
         super().__init__()
         self.trait = trait
         for name, tensor in [("origin", origin), ("projection", projection), ("centres", centres)]:
             self.register_buffer(name, tensor.float())
 
     def forward(self, values: Tensor, classes: Tensor) -> Tensor:
-        """Return a column of distances: for features to the nearest centre, and for a surface to its class's own.
+        """Return a column of distances: for features to the nearest centre, and for sizes to the class's own.
 
         A quiet class in the wrong unit may have the very surface of a loud one.
         """
         points = self.coordinates(values) @ self.projection
-        if self.trait == "surface":
+        if self.trait in SIZES:
             distances: Tensor = vector_norm(points - self.centres[classes], dim=1, keepdim=True)
             return distances
         distances = vector_norm(points[:, None] - self.centres, dim=2)
@@ -64,7 +76,7 @@ class Summary(nn.Module):
     def coordinates(self, values: Tensor) -> Tensor:
         if int(values.shape[1]) > len(self.origin):
             values = values[:, : len(self.origin)]
-        if self.trait == "surface":
+        if self.trait in SIZES:
             return (values + self.origin).log()
         if self.trait == "direction":
             values = values / vector_norm(values, dim=1, keepdim=True).clamp(min=1e-12)
@@ -104,7 +116,7 @@ class Familiarity(nn.Module):
 
     def strangeness(self, x: Tensor, features: Tensor, classes: Tensor) -> Tensor:
         """Return a column that is -1 where answers begin to fade, and 0 where samples become unfamiliar."""
-        traits = [surface_of(x) if trait == "surface" else features for trait in self.knowledge.traits]
+        traits = [SIZES[trait](x) if trait in SIZES else features for trait in self.knowledge.traits]
         distances = torch.cat(
             [summary(values, classes) for summary, values in zip(self.summaries, traits, strict=True)], 1
         )

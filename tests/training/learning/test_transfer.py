@@ -25,6 +25,7 @@ from support import SAMPLES, assert_same, best, encoded, require, rows_of, runni
 
 import convserve
 from convserve.errors import InputError
+from convserve.predictor import Predictor
 
 REVISION = "0123456789abcdef" * 2 + "01234567"
 
@@ -139,6 +140,20 @@ def test_retraining_keeps_the_network_and_the_input(cached, trained, photos, bac
     trained(photos, name="local", arch=backbone)
     with pytest.raises(InputError, match="from the folder mine"):
         trained(photos, name="local")
+
+
+def test_a_blank_frame_is_unfamiliar_and_a_darker_photo_is_not(result):
+    model, random = Predictor(result.publication.bundle), np.random.default_rng(1)
+    blank = model.predict([Image.new("RGB", (80, 64), (grey,) * 3) for grey in (0, 128, 255)], details=True)
+    assert all(answer["unfamiliar"] and max(answer["probabilities"].values()) < 0.6 for answer in blank)
+    darker = model.predict([stripes("down", random, light=0.85) for _ in range(20)], details=True)
+    assert np.mean([answer["unfamiliar"] for answer in darker]) < 0.25
+
+
+def test_one_class_of_photos(trained, photos, cached):
+    model, random = Predictor(trained(photos / "down", one_class=True).publication.bundle), np.random.default_rng(1)
+    for kind, label in [("down", "normal"), ("across", "unusual")]:
+        assert np.mean([best(model.predict(stripes(kind, random))) == label for _ in range(20)]) > 0.8
 
 
 def test_retraining_keeps_windows(trained, log_text, tmp_path):
