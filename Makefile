@@ -7,7 +7,7 @@ demo: .venv/.train
 	$(BIN)/convserve demo $(ARGS)
 
 test: .venv/.dev .tools/kserve/.installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -15,8 +15,9 @@ lint: .venv/.dev
 	$(BIN)/mypy convserve handlers training
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
+bench: .venv/.bench .tools/mlserver/.installed
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.grpc_calls
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.interfaces
 
@@ -27,10 +28,10 @@ gpu: .venv/.dev
 soak: .venv/.bench
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-# KServe's client pins older releases of protobuf and others, so the tests run it from an environment of its own.
-.tools/kserve/.installed:
+# KServe's client and MLServer pin older releases of other packages, so each has an environment of its own.
+.tools/%/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet kserve
+	$(@D)/bin/pip install --quiet $* $(if $(filter mlserver,$*),onnxruntime)
 	touch $@
 
 # One stamp per extra, so that each target installs only what it needs, and only once.
