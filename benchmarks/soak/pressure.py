@@ -1,11 +1,5 @@
-"""The built-in server under load and faults, on loopback. Exits with 1 if a check fails.
+"""Checks of a server under many, large or bad requests."""
 
-    python -m benchmarks.soak [--requests 1000000] [--only CHECK ...]
-
-Needs Linux, wrk and the bench extra.
-"""
-
-import argparse
 import asyncio
 import base64
 import io
@@ -15,139 +9,20 @@ import shutil
 import struct
 import subprocess
 import sys
-import tempfile
 import time
 import zlib
-from collections import Counter
-from contextlib import asynccontextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import psutil
-import uvloop
 from PIL import ExifTags, Image
 
-import convserve
-from convserve import samples
 from convserve.predictor import Predictor
 from convserve.store.versions import Store
 
-from . import synthetic
-from .servers import HERE, PORTS
-
-SAMPLES = Path(samples.__file__).parent
-SEVEN = (SAMPLES / "seven.png").read_bytes()
-MIB = 1 << 20
-
-
-class Client:
-    """One keep-alive connection."""
-
-    def __init__(self, port):
-        self.port, self.streams = port, None
-
-    async def call(self, method, path, body=b""):
-        reader, writer = self.streams or await asyncio.open_connection("127.0.0.1", self.port)
-        self.streams = None
-        head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer soak\r\n"
-        writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode())
-        writer.write(body)
-        first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
-        headers = dict(line.split(": ", 1) for line in lines)
-        content = await reader.readexactly(int(headers["content-length"]))
-        if headers.get("connection") == "close":
-            writer.close()
-        else:
-            self.streams = reader, writer
-        return int(first.split()[1]), headers, content
-
-
-@asynccontextmanager
-async def serving(home, workers):
-    port = next(PORTS)
-    command = [sys.executable, "-m", "convserve", "serve", "--port", str(port), "--workers", str(workers)]
-    env = os.environ | {"CONVSERVE_MANAGEMENT_KEY": "soak", "CONVSERVE_API_KEY": ""}
-    with subprocess.Popen(command, cwd=home, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-
-        async def pids():
-            name = Store(home / "model_store").names()[0]
-            described = json.loads((await Client(port + 1).call("GET", f"/models/{name}"))[2])[0]
-            return [worker["pid"] for worker in described["workers"] if worker["status"] == "READY"]
-
-        try:
-            process.stdout.readline()
-            yield SimpleNamespace(port=port, process=process, pids=pids)
-        finally:
-            process.terminate()
-
-
-@asynccontextmanager
-async def load(port, clients=64):
-    """Counts (status, version, probability of 7) while the block runs. A client that is refused stops."""
-    seen, stop = Counter(), asyncio.Event()
-
-    async def hammer():
-        client = Client(port)
-        while not stop.is_set():
-            try:
-                status, headers, body = await client.call("POST", "/predictions/digits", SEVEN)
-                seen[status, headers.get("x-model-version"), json.loads(body).get("7")] += 1
-            except ConnectionRefusedError:
-                return
-            except (OSError, asyncio.IncompleteReadError):
-                seen["lost", None, None] += 1
-
-    tasks = [asyncio.create_task(hammer()) for _ in range(clients)]
-    await asyncio.sleep(1)
-    yield seen
-    stop.set()
-    await asyncio.wait_for(asyncio.gather(*tasks), 30)
-
-
-def failures(seen):
-    return sum(count for (status, _, _), count in seen.items() if status != 200)
-
-
-async def swaps(home, _):
-    expected = {v: convserve.load(f"digits:{v}", home / "model_store").predict(SEVEN)["7"] for v in "12"}
-    async with serving(home, 2) as server, load(server.port) as seen:
-        stale = 0
-        for version in "12" * 25:
-            await Client(server.port + 1).call("PUT", f"/models/digits/{version}/set-default")
-            stale += (await Client(server.port).call("POST", "/predictions/digits", SEVEN))[1][
-                "x-model-version"
-            ] != version
-            await asyncio.sleep(0.1)
-    wrong = stale + sum(n for (status, v, p), n in seen.items() if status == 200 and abs(p - expected[v]) > 1e-5)
-    text = (
-        f"50 swaps under 64 clients: {seen.total():,} requests, {failures(seen)} failed, {wrong} from the wrong model"
-    )
-    return not failures(seen) and not wrong and abs(expected["1"] - expected["2"]) > 1e-4, text
-
-
-async def sigterm(home, _):
-    async with serving(home, 2) as server, load(server.port) as seen:
-        server.process.terminate()
-        status = await asyncio.to_thread(server.process.wait, 40)
-    return not failures(
-        seen
-    ) and not status, f"SIGTERM under 64 clients: {seen.total():,} requests, {failures(seen)} unanswered"
-
-
-async def kill(home, _):
-    async with serving(home, 2) as server, load(server.port) as seen:
-        victim = psutil.Process((await server.pids())[0])
-        own = sum(connection.status == "ESTABLISHED" for connection in victim.net_connections())
-        start = time.perf_counter()
-        victim.kill()
-        while (len(pids := await server.pids()) < 2 or victim.pid in pids) and time.perf_counter() < start + 30:
-            await asyncio.sleep(0.02)
-        seconds = time.perf_counter() - start
-    return (
-        failures(seen) <= own and seconds < 2,
-        f"A worker with {own} clients killed: {failures(seen)} requests failed; back in {seconds:.2f} s",
-    )
+from .. import synthetic
+from ..servers import HERE
+from .rig import MIB, SEVEN, Client, serving
 
 
 async def memory(home, total):
@@ -375,39 +250,3 @@ async def schema(home, _):
     if result.returncode:
         return False, result.stdout[-3000:]
     return True, "schemathesis: " + next(line.strip() for line in result.stdout.splitlines() if " generated," in line)
-
-
-ON_TRAINED_MODELS = swaps, sigterm, kill, memory, neighbours, limits, schema
-CHECKS = {check.__name__: check for check in (*ON_TRAINED_MODELS, overload, worst, many)}
-
-
-def train_models(home):
-    where = {"store": home / "model_store", "runs": home / "runs", "epochs": 1, "quiet": True}
-    for seed in (0, 1):
-        convserve.training.train(SAMPLES, "digits", arch="lenet", seed=seed, **where)
-    convserve.training.train(SAMPLES / "BasicMotions_TRAIN.ts", "motion", **where)
-    store = Store(home / "model_store")
-    for version in ("digits:2", "motion:1"):  # After one epoch, the gate may have held them back.
-        store.promote(store.find(version))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--requests", type=int, default=1_000_000)
-    parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
-    arguments, failed = parser.parse_args(), False
-    with tempfile.TemporaryDirectory() as scratch:
-        for check in map(CHECKS.get, arguments.only):
-            home = Path(scratch, "trained" if check in ON_TRAINED_MODELS else check.__name__)
-            if not home.exists():
-                home.mkdir()
-                if check in ON_TRAINED_MODELS:
-                    train_models(home)
-            passed, text = uvloop.run(check(home, arguments.requests))
-            print("ok  " if passed else "FAIL", text, flush=True)
-            failed |= not passed
-    sys.exit(failed)
-
-
-if __name__ == "__main__":
-    main()
