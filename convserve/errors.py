@@ -74,6 +74,11 @@ class ModelNotFoundError(ConvserveError):
 class VersionNotFoundError(ModelNotFoundError):
     type = "ModelVersionNotFoundException"
 
+    @classmethod
+    def of(cls, name: str, version: object, advice: str = "") -> "VersionNotFoundError":
+        """The words are TorchServe's, which its clients may look for."""
+        return cls(f"Model version: {str(version)[:100]} does not exist for model: {name}{advice}")
+
 
 class MethodNotAllowedError(ConvserveError):
     status = 405

@@ -45,7 +45,7 @@ class Registry:
             raise ModelNotFoundError(f"Model not found: {name[:100]}")
         bundle = self.store.open(name, version)
         if (name, bundle.version) in self.unregistered:
-            raise VersionNotFoundError(f"Model version: {bundle.version} does not exist for model: {name}")
+            raise VersionNotFoundError.of(name, bundle.version)
         return bundle
 
     def has_default(self, name: str) -> bool:

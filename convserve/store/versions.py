@@ -142,9 +142,7 @@ class Store:
                 f"{name} has no default version. Set one with: convserve promote {name}:{versions[-1]}"
             )
         if version not in versions:
-            raise VersionNotFoundError(
-                f"Model version: {version} does not exist for model: {name}. It has {', '.join(versions)}."
-            )
+            raise VersionNotFoundError.of(name, version, f". It has {', '.join(versions)}.")
         return self._storage.open(name, version)
 
     def check_writable(self) -> None:

@@ -57,7 +57,7 @@ class Host:
             raise ModelNotFoundError(f"Model not found: {name[:100]}")
         if model := self.models[name].get(version or self.defaults[name]):
             return model
-        raise VersionNotFoundError(f"Model version: {str(version)[:100]} does not exist for model: {name}")
+        raise VersionNotFoundError.of(name, version)
 
     async def add(self, path: Path, name: str | None, workers: int | None, asked: dict[str, Any]) -> ArchiveModel:
         """Register an archive and start its processes, without waiting for them. `settings_for` has the arguments."""

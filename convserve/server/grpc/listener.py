@@ -18,7 +18,7 @@ from convserve.server.grpc import inference
 from convserve.server.grpc.gathering import Gatherer
 from convserve.server.grpc.inference import GrpcRequest
 from convserve.server.grpc.messages import MESSAGES
-from convserve.server.grpc.methods import SERVICES, V2_MODEL, Method
+from convserve.server.grpc.methods import SERVICES, Method
 from convserve.server.http.access import Access
 from convserve.server.http.app import NO_ROUTE, App, Call
 from convserve.server.http.connection import IDLE_TIMEOUTS
@@ -26,6 +26,7 @@ from convserve.server.http.listener import DRAIN_SECONDS
 from convserve.server.http.replies import Reply
 from convserve.server.http.routes import Route
 from convserve.server.protocols import Service
+from convserve.server.protocols.kserve import V2
 from convserve.server.settings import Settings
 
 CODES = {
@@ -43,7 +44,7 @@ LONGEST_NAME = 200
 LARGEST_OPTION = 2**31 - 1
 MODEL_VERSION = re.compile(rb"x-model-version: ([!-~]+)")
 ROUTES = [
-    Route("POST", f"{V2_MODEL}/infer", inference.infer, takes="Inputs"),
+    Route("POST", f"{V2}/infer", inference.infer, takes="Inputs"),
     Route("POST", "/predictions/{name}[/{version}]", inference.GrpcPrediction.submit, takes="Data"),
 ]
 

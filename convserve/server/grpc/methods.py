@@ -10,8 +10,7 @@ from google.protobuf.json_format import ParseDict
 from convserve.server.grpc.inference import GrpcRequest
 from convserve.server.grpc.messages import MESSAGES
 from convserve.server.http.replies import Reply
-
-V2_MODEL = "/v2/models/{name}[/versions/{version}]"
+from convserve.server.protocols.kserve import V2
 
 
 def _as_it_is(request: GrpcRequest) -> None:
@@ -59,10 +58,10 @@ OPEN_INFERENCE = {
     "ServerLive": Method("Empty", "GET /v2/health/live", _from_json("Live"), is_open=True),
     "ServerReady": Method("Empty", "GET /v2/health/ready", _readiness, is_open=True, answers_when=(503,)),
     "ServerMetadata": Method("Empty", "GET /v2", _from_json("ServerMetadata")),
-    "ModelReady": Method("ModelName", f"GET {V2_MODEL}/ready", _readiness, answers_when=(404, 503)),
-    "ModelMetadata": Method("ModelName", f"GET {V2_MODEL}", _from_json("ModelMetadata")),
-    "ModelConfig": Method("ModelName", f"GET {V2_MODEL}/config", _from_json("ConfigResponse", "config")),
-    "ModelInfer": Method("InferRequest", f"POST {V2_MODEL}/infer", lambda reply: reply.body),
+    "ModelReady": Method("ModelName", f"GET {V2}/ready", _readiness, answers_when=(404, 503)),
+    "ModelMetadata": Method("ModelName", f"GET {V2}", _from_json("ModelMetadata")),
+    "ModelConfig": Method("ModelName", f"GET {V2}/config", _from_json("ConfigResponse", "config")),
+    "ModelInfer": Method("InferRequest", f"POST {V2}/infer", lambda reply: reply.body),
     "ModelStatistics": Method(
         "ModelName", "GET /v2/models[/{name}][/versions/{version}]/stats", _from_json("Statistics")
     ),

@@ -41,7 +41,7 @@ def _hosted(service: Service, request: Request) -> Hosted:
     name, version = request.call.name, request.call.version
     hosted = service.catalog.registry.archives[name]
     if version and version not in hosted.versions:
-        raise VersionNotFoundError(f"Model version: {version[:100]} does not exist for model: {name}")
+        raise VersionNotFoundError.of(name, version)
     return hosted
 
 

@@ -34,7 +34,7 @@ async def statistics(service: Service, request: Request) -> Reply:
         await service.catalog.find(name, version)
     models = [(each, number) for each, number, _ in sorted(_versions(service)) if number and name in ("", each)]
     if version and (name, version) not in models:
-        raise VersionNotFoundError(f"Model version: {version[:100]} does not exist for model: {name}")
+        raise VersionNotFoundError.of(name, version)
     usage = service.observer.usage()
     return json_reply({"model_stats": [described(usage, model) for model in models if version in (None, model[1])]})
 
