@@ -17,7 +17,11 @@ from convserve.store.versions import Store
 
 SAMPLES = Path(samples.__file__).parent
 DATA = {"digits": SAMPLES, "motion": SAMPLES / "BasicMotions_TRAIN.ts"}
-OPTIONS = {"digits": {"handwriting": True, "epochs": 10}, "motion": {"epochs": 150}}  # short, to serve within a minute
+# The runs are short, so that the demo soon serves.
+OPTIONS: dict[str, dict[str, object]] = {
+    "digits": {"arch": "lenet", "handwriting": True, "epochs": 10},
+    "motion": {"epochs": 150},
+}
 EXAMPLES = {"digits": SAMPLES / "seven.png", "motion": SAMPLES / "walking.json"}
 
 
