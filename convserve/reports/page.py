@@ -94,7 +94,7 @@ class _Drawing:
         if signals and (channels := len(signals[0])) > 1:
             colours = enumerate(plots.LINE_COLOURS[:channels])
             keys = ", ".join(f'<b style="color: {colour}">{channel}</b>' for channel, colour in colours)
-            self.legend += f" The lines are the channels {keys}, of {channels}."
+            self.legend += f" Of their {channels} channels, the lines show {keys}."
 
     def of(self, item: Item, height: int) -> str:
         if self._scale:
@@ -146,7 +146,7 @@ def _doubts(doubts: Doubts, drawing: _Drawing) -> str:
     sections = [
         ("Contradictions", "Samples that look the same, with different labels.", listed(doubts.contradictions)),
         ("Duplicates", "Samples that look the same.", listed(doubts.duplicates)),
-        ("Likeliest wrong labels", "As judged by a head that never saw the sample.", suspects),
+        ("Likeliest wrong labels", "As judged by a model that never saw the sample.", suspects),
     ]
     return "".join(f"<h2>{title}</h2><p>{meaning}</p>{body}" for title, meaning, body in sections if body)
 

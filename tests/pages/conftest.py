@@ -34,6 +34,11 @@ def gallery(store, files):
     own = Store(shutil.copytree(store, files / "store"))
     for name, arch in [("tones", "linear"), ("squares", "lenet")]:
         train(files / name, name, arch=arch, epochs=30, store=files / "store", runs=files / "runs", quiet=True)
+    calm = np.random.default_rng(0).normal(0, 0.1, (3000, 3))
+    np.savetxt(files / "calm.csv", calm, "%.4f", ",", header="x,y,z", comments="")
+    train(
+        files / "calm.csv", "vigil", one_class=True, window=30, store=files / "store", runs=files / "runs", quiet=True
+    )
     marked = tuple(f"<b id=injected>{digit}</b>" for digit in range(10))
     for name, labels in [("digits", marked), ("shakes", ("rest", "tremble"))]:
         bundle = own.open(name, "1")

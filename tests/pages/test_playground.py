@@ -126,6 +126,34 @@ def test_a_long_log_gets_a_timeline_with_its_faults_said_at_once(browser, galler
         expect(stretches).to_have_count(60)
 
 
+def test_unfamiliar_input_is_called_so(browser, gallery, log_text):
+    header, *rows = log_text(300).splitlines()
+    for index in range(180, 240):  # The sensor reports in another unit.
+        time, *values, label = rows[index].split(",")
+        rows[index] = ",".join([time, *(str(1000 * float(value)) for value in values), label])
+    log = "\n".join([header, *rows])
+    with opened(browser, gallery.url, "?model=shakes") as page:
+        expect(page.locator("#unknown")).to_contain_text("is called unfamiliar")
+        send(page, "drop", log=log)
+        marked = sum(
+            each["unfamiliar"] for each in requests.post(f"{gallery.url}/predictions/shakes?details=true", log).json()
+        )
+        expect(page.locator("#problems")).to_contain_text(f"{marked} of 19 windows unfamiliar")
+        expect(page.locator(".odd")).to_have_count(marked)
+        page.locator(".band button", has_text="unfamiliar").last.click()
+        expect(best(page)).to_have_text("Unfamiliar")
+        expect(page.locator(".answer")).to_contain_text("do not rely on these labels")
+        page.locator(".band button").first.click()
+        expect(best(page)).to_have_text("rest")
+
+        page.locator("#model").select_option("vigil")  # For a one-class model, the unlike is a label.
+        expect(page.locator("#unknown")).to_contain_text("is called unusual")
+        send(page, "drop", log=log)
+        expect(page.locator(".band button")).to_have_text(["normal", "unusual"])
+        page.locator(".band button").last.click()
+        expect(best(page)).to_have_text("unusual")
+
+
 def test_a_sound_can_be_played_and_its_timeline_shows_the_part_that_is_heard(browser, gallery, files, tmp_path):
     tone, _ = soundfile.read(files / "tones/high/0.wav")
     soundfile.write(tmp_path / "long.wav", np.concatenate([np.zeros(1000), tone, np.zeros(1000)]), 8000)

@@ -21,12 +21,17 @@ from convserve.server.http.replies import Reply, json_reply
 from convserve.server.models import BundleModel
 from convserve.server.protocols.torchserve import Prediction
 from convserve.store.contract import SignalContract
+from convserve.store.manifest import Manifest
 
 Json = dict[str, Any]
 Place = tuple[int, ...]
 MOST_CHANNELS = 8
 MOST_POINTS, MOST_POINTS_IN_ALL = 900, 50_000  # in the outline of one recording, and of all together
 CUT_OFF = "The recording is longer than the model's input."
+
+
+def is_one_class(manifest: Manifest) -> bool:
+    return bool(manifest.training.get("one_class"))
 
 
 class Overview(Prediction):
@@ -49,6 +54,8 @@ class Overview(Prediction):
     def write(self, items: list[Item], entries: list[Any]) -> Reply:
         predictor = self.model.predictor
         answers = Answers.joined(predictor.bundle.manifest, entries)
+        if is_one_class(predictor.bundle.manifest):
+            answers.unfamiliar = None  # To such a model, "unusual" is an answer, and no reason to doubt one.
         parts = as_detailed_reply([replace(item, place=(index,)) for index, item in enumerate(items)], iter(answers))
         contract, preprocessor, recordings = predictor.contract, predictor.preprocessor, []
         if isinstance(contract, SignalContract) and isinstance(preprocessor, SignalPreprocessor):

@@ -9,7 +9,7 @@ from convserve.server.http.app import Request
 from convserve.server.http.replies import Reply, json_reply
 from convserve.server.http.routes import Route
 from convserve.server.protocols import Service, kserve, openapi, platforms, repository, torchserve
-from convserve.server.protocols.overview import Overview
+from convserve.server.protocols.overview import Overview, is_one_class
 from convserve.store.manifest import EXAMPLES
 
 TYPES = {"html": b"text/html; charset=utf-8", "js": b"text/javascript", "css": b"text/css", "svg": b"image/svg+xml"}
@@ -64,6 +64,7 @@ async def model_card(service: Service, request: Request) -> Reply:
         "accuracy_high": manifest.metrics.get("validation_accuracy_high"),
         "holds_for": manifest.training.get("holds_for"),
         "tells_unfamiliar": manifest.tells_unfamiliar,
+        "is_one_class": is_one_class(manifest),
         "agreement": manifest.metrics.get("quantized_agreement"),
         "measured_on": manifest.training.get("validation_samples"),
         "examples": orjson.loads(examples),

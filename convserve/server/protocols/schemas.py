@@ -36,12 +36,12 @@ POSITION = {
 ANSWERED = {
     "label": (STRING, "The likeliest label."),
     "probabilities": (named("Ranking"), "The likeliest labels."),
-    "unfamiliar": (
-        {"type": ["boolean", "null"]},
-        "Whether the sample is unlike the training data, so that its label means little. It is null if the model "
-        "cannot tell.",
-    ),
 }
+UNFAMILIAR = (
+    {"type": ["boolean", "null"]},
+    "Whether the sample is unlike the training data, so that its label means little. It is null if the model "
+    "cannot tell.",
+)
 SAMPLE = "Numbers in nested lists, an object keyed by column, or a file in base64."
 SCHEMAS = {
     "Object": _object(),
@@ -59,7 +59,7 @@ SCHEMAS = {
         "type": "object",
         "additionalProperties": NUMBER,
     },
-    "Details": _object(" ".join(POSITION), **ANSWERED, **POSITION),
+    "Details": _object(" ".join(POSITION), **ANSWERED, unfamiliar=UNFAMILIAR, **POSITION),
     "FailedWindow": _object(" ".join(POSITION), error=(STRING, "Why this window of a log has no answer."), **POSITION),
     "Answer": _any_of(
         "One sample gets a Ranking, or Details with details=true. Several samples, or a log's windows, get a list.",
@@ -67,7 +67,6 @@ SCHEMAS = {
         _list(named("Answer")),
     ),
     "Explanation": _object(
-        "unfamiliar",
         **ANSWERED,
         input=(_list({}), "The tensor that the model received: [C,H,W] or [C,L]."),
         importance=(_list({}), "[H,W] or [L]. Above 0, that pixel or step speaks for the label; below 0, against it."),

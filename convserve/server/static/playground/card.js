@@ -25,9 +25,12 @@ export function showCard(card) {
   $("takes").textContent = card.takes;
   $("labels").textContent = card.labels.join(", ");
   $("accuracy").textContent = accuracyOf(card);
-  $("unknown").textContent = card.tells_unfamiliar
-    ? "Input that is unlike its training data is called unfamiliar."
-    : "It cannot tell, and gives one of its labels to anything.";
+  $("unknown").textContent = otherInputOf(card);
+}
+
+function otherInputOf(card) {
+  if (!card.tells_unfamiliar) return "It cannot tell, and gives one of its labels to anything.";
+  return `Input that is unlike its training data is called ${card.is_one_class ? "unusual" : "unfamiliar"}.`;
 }
 
 function accuracyOf(card) {

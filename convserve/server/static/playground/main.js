@@ -8,6 +8,7 @@ import { InputPanel } from "./input.js";
 import { Results } from "./results.js";
 
 const RETRY_MILLISECONDS = 2000;
+const NO_MODELS = "The store has no models yet. Make one with convserve train or convserve import. An archive that is served with --mar has no page here.";
 
 let cards = []; // These are the version in the address, and any that it is compared with.
 let loading = new AbortController();
@@ -56,7 +57,7 @@ async function load() {
 async function cardsOfAddress(signal) {
   const address = new URLSearchParams(location.search);
   const { models } = await json("/playground", { signal });
-  if (!models.length) throw new Error("The store has no models yet. Train one with convserve train.");
+  if (!models.length) throw new Error(NO_MODELS);
   const name = address.get("model") ?? models[0];
   $("model").replaceChildren(...models.map((model) => new Option(model, model, false, model === name)));
   const versions = address.has("compare") ? [address.get("version"), address.get("compare")] : [address.get("version")];

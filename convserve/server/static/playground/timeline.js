@@ -54,6 +54,7 @@ export class Timeline {
     const [{ card }] = this.#versions;
     const recording = this.#overview.recordings[index];
     const { steps, stretches } = recording;
+    const unfamiliar = recording.parts.map((part) => this.#overview.parts[part]).filter((part) => part.unfamiliar && part.end);
     const painted = painter(card.labels, this.#versions.flatMap(({ overview }) => overview.recordings[index].stretches));
     const placed = (made, stretch) => place(painted(made, stretch), stretch.start / steps, stretch.end / steps);
     const bands = this.#versions.map((version) => {
@@ -66,6 +67,8 @@ export class Timeline {
       ...timeAxis(recording, card, $("chart").clientWidth),
       backdrop: [
         ...stretches.map((stretch) => placed(element("div", { className: "tint" }), stretch)),
+        // One unfamiliar window is too short to be a stretch, so each gets a mark of its own.
+        ...unfamiliar.map(({ start, end }) => place(element("div", { className: "odd" }), start / steps, end / steps)),
         ...recording.gaps.map((step) => place(element("div", { className: "gap" }), step / steps)),
         this.#marker,
       ],
@@ -75,7 +78,8 @@ export class Timeline {
       this.#onSelect(windowNear(this.#overview, recording, (steps * (clientX - box.left)) / box.width));
     });
     $("chart").replaceChildren(...bands, signal);
-    $("shares").replaceChildren(...shares(recording).map(({ stretch, share }) => shareRow(stretch, share, painted)));
+    $("shares").replaceChildren(element("li", { className: "quiet" }, "Share of the time:"), ...shares(recording).map(({ stretch, share }) => shareRow(stretch, share, painted)));
+    $("shares").hidden = $("stretch-count").parentElement.hidden = stretches.length < 2;
     $("stretch-count").textContent = `List the ${counted(stretches.length, "stretch", "stretches")}`;
     $("stretches").replaceChildren(...stretches.map((stretch) => this.#stretchRow(recording, stretch, painted)));
   }
