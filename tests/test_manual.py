@@ -1,5 +1,6 @@
 """The manual's commands, run as they are written, in a folder that has the files which they name."""
 
+import csv
 import json
 import os
 import re
@@ -7,27 +8,41 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.io
-import soundfile
 import torch
 from convserve.training.exporting import torchscript
-from support import SEVEN, assert_same, encoded, eventually, free_ports, republish, require, rows_of, running, started
+from support import (
+    SAMPLES,
+    SEVEN,
+    assert_same,
+    encoded,
+    eventually,
+    free_ports,
+    republish,
+    require,
+    rows_of,
+    running,
+    started,
+)
 from torch import nn
 
 import convserve
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-WALKED_ELSEWHERE = ("docs/torchserve.md", "docs/next-version.md")
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = ("docs/guides/photos.md", "docs/guides/recordings.md")
+WALKED_ELSEWHERE = (*GUIDES, "docs/torchserve.md", "docs/next-version.md")
 NOT_RUN_HERE = {
-    r"pip |make |\.ci/run|python -m benchmarks|tensorboard ": "installs, measures or is another program",
+    r"python3 -m venv |pip |make |\.ci/run|python -m benchmarks|tensorboard ": "is another program",
     r"(\w+=\S+ )*(docker|kubectl) |curl .*Bearer secret": "needs containers",
-    r".* mnist ": "downloads",
+    r".* mnist |.* --one-class": "downloads",
     r".* --ray |convserve torchserve|convserve import (?!lenet)": "has tests of its own",
 }
 
@@ -55,11 +70,10 @@ def home(tmp_path, log_text):
     header, *steps = log_text(300).splitlines()
     lines = [f"s{subject},d{subject},{step}" for subject in range(6) for step in steps]
     (tmp_path / "log.csv").write_text("\n".join([f"subject,device,{header}", *lines]))
-    (tmp_path / "clips").mkdir(), (tmp_path / "bearings").mkdir()
+    (tmp_path / "bearings").mkdir()
     for take in range(3):
-        for word, fault, pitch in [("yes", "ball", 0.3), ("no", "race", 1.1)]:
+        for fault, pitch in [("ball", 0.3), ("race", 1.1)]:
             wave = np.sin(pitch * np.arange(3000)) / 2 + random.normal(0, 0.05, 3000)
-            soundfile.write(tmp_path / f"clips/{word}_ann_{take}.wav", wave[:800], 8000)
             scipy.io.savemat(tmp_path / f"bearings/{fault}_{take}.mat", {f"X{take}_DE_time": wave})
     shutil.copy(tmp_path / "bearings/ball_0.mat", tmp_path / "monday.mat")
     convolutions = [nn.Conv2d(1, 20, 5), nn.Conv2d(20, 50, 5)]
@@ -75,28 +89,74 @@ def shell(line, home, **env):
     return done.stdout
 
 
-def test_every_command_of_the_manual(home, cli):
+@pytest.fixture
+def follow(home, cli):
+    """Run a page's commands, and return the replies to its curl lines. One server lasts for all pages."""
     require("curl")
-    order = ["README.md", *(f"docs/{name}.md" for name in ("training", "importing", "store", "scoring"))]
-    rest = [str(page.relative_to(ROOT)) for page in PAGES]
     with ExitStack() as stack:
-        server = None
-        for page in order + [page for page in rest if page not in (*order, *WALKED_ELSEWHERE)]:
-            if page == "docs/store.md":
-                republish(home / "model_store", "pets"), republish(home / "model_store", "pets")
+        server = cache(lambda: stack.enter_context(running("serve", "--workers", 1, cwd=home)))
+
+        def follow(page):
+            replies = []
             for line in commands(page):
                 run = next(home.glob("runs/pets/*"), home).name
                 words = shlex.split(line.replace("RUN", run), comments=True)
                 if words == ["convserve", "serve"]:
-                    server = server or stack.enter_context(running("serve", "--workers", 1, cwd=home))
+                    server()
                 elif words[0] == "convserve":
                     status, _, errors = cli(*words[1:], *["--epochs", "20"] * (words[1] == "train"))
                     assert status == 0 or "is not better" in errors, (line, errors)
                 else:
-                    assert words[0] == "curl" and "code" not in json.loads(
-                        shell(line.replace(":8080", f":{server.port}"), home)
-                    ), line
-    exec(blocks("docs/training.md", "python")[0], {})
+                    assert words[0] == "curl", line
+                    replies.append(json.loads(shell(line.replace(":8080", f":{server().port}"), home)))
+                    assert "code" not in replies[-1], line
+            return replies
+
+        yield follow
+
+
+def test_the_guide_for_photos(home, follow):
+    shutil.copy(home / "cat.jpg", home / "new.jpg"), shutil.copy(SEVEN, home / "tree.jpg")
+    plain, detailed = follow("docs/guides/photos.md")
+    assert next(iter(plain)) == "cat" and detailed["unfamiliar"] is True
+    assert detailed.keys() == json.loads(blocks("docs/guides/photos.md", "json")[-1]).keys()
+
+
+def test_the_guide_for_recordings_gives_the_states_that_it_shows(home, follow):
+    def accelerometer(split):
+        recordings = defaultdict(list)
+        for case in (SAMPLES / f"BasicMotions_{split}.ts").read_text().split("@data")[1].split():
+            x, y, z, *_, label = case.split(":")
+            recordings[label.lower()].append(np.array([axis.split(",") for axis in (x, y, z)], float).T)
+        return recordings
+
+    def save(path, steps):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        table = np.column_stack([np.arange(len(steps)) / 10, steps])
+        np.savetxt(path, table, "%.1f,%.3f,%.3f,%.3f", header="time,x,y,z", comments="")
+
+    for label, recordings in accelerometer("TRAIN").items():
+        for number, steps in enumerate(recordings, 1):
+            save(home / f"recordings/{label}/{number:02}.csv", steps)
+    new = accelerometer("TEST")
+    day = [("standing", 1), ("walking", 1), ("walking", 2), ("running", 1), ("badminton", 1), ("walking", 3)]
+    save(home / "monday.csv", np.concatenate([new[label][index] for label, index in day])[:566])
+    [windows] = follow("docs/guides/recordings.md")
+    shown = list(csv.DictReader(blocks("docs/guides/recordings.md", "csv")[0].splitlines()))
+    written = rows_of(home / "states.csv")
+    assert len(windows) == 28 and list(written[0]) == list(shown[0])
+    assert [row["label"] for row in written] == [row["label"] for row in shown]
+
+
+def test_every_command_of_the_manual(home, follow):
+    order = ["README.md", *(f"docs/{name}.md" for name in ("training", "importing", "store", "scoring"))]
+    rest = [str(page.relative_to(ROOT)) for page in PAGES]
+    for page in order + [page for page in rest if page not in (*order, *WALKED_ELSEWHERE)]:
+        if page == "docs/store.md":
+            republish(home / "model_store", "pets"), republish(home / "model_store", "pets")
+        follow(page)
+    for program in blocks("docs/training.md", "python"):
+        exec(program.replace("seed=1", "seed=1, epochs=20"), {})
 
     (home / "logs").mkdir(), (home / ".venv").symlink_to(sys.prefix)
     shell("cp log.csv logs/$(date -d yesterday +%F).csv", home)
@@ -157,7 +217,7 @@ def test_a_tutorials_lenet_5_reaches_a_torchserve_that_is_running(home, cli):
     assert_same(json.loads(replies[-1]), convserve.load("whole").predict(SEVEN))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page

@@ -109,7 +109,7 @@ def test_a_long_log_gets_a_timeline_with_its_faults_said_at_once(browser, galler
         expect(page.locator(".seen .for")).to_have_text("for shake")
         expect(page.locator(".seen .axis")).to_contain_text("step")
         expect(page.locator(".seen .channel")).to_have_text(["x", "y", "z"])
-        page.get_by_role("button", name="Show it").click()
+        page.get_by_role("button", name="Show it").first.click()
         expect(page.get_by_role("alert")).to_contain_text("line 402")
         page.locator("#part").press("End")
         expect(page.locator("#part-name")).to_contain_text("Window 39 of 39")
