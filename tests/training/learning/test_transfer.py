@@ -251,7 +251,7 @@ def test_the_report_lists_doubts_with_whole_paths(trained, photos, backbone, tmp
     shaded.save(data / "across/resaved.jpg", quality=85)
     (data / "down/2.jpg").rename(data / "across/mislabelled.jpg")
     page = (trained(data, arch=backbone).checkpoint / "report.html").read_text()
-    sections = {part.partition(" <small>")[0]: part for part in page.split("<h2>")}
+    sections = {part.partition("</h2>")[0]: part for part in page.split("<h2>")}
     root = str(data).replace("<", "&lt;").replace(">", "&gt;")
     assert f"{root}/across/0.jpg (across)<br>{root}/down/contradicts.jpg (down)" in sections["Contradictions"]
     assert f"{root}/across/resaved.jpg" in sections["Duplicates"] and sections["Duplicates"].count("<li>") == 1
