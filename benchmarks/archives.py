@@ -1,6 +1,6 @@
-"""The same archive in TorchServe and in `convserve serve --mar`, on one core: throughput, memory and start-up.
+"""The same archive in TorchServe, in `convserve serve --mar` and imported, on one core. It takes under 4 minutes.
 
-    python -m benchmarks.archives
+    python -m benchmarks.archives [--chart docs/images/archives.png]
 
 TorchServe has its logs and system metrics off, which is its fastest. convserve has its defaults, and logs each request.
 """
@@ -8,26 +8,44 @@ TorchServe has its logs and system metrics off, which is its fastest. convserve 
 import argparse
 import io
 import json
-import multiprocessing
+import re
+import subprocess
+import sys
 import tempfile
 import time
+import warnings
 import zipfile
-from collections import defaultdict
-from contextlib import ExitStack, contextmanager
+from collections import Counter, defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
-from benchmarks.servers import PORTS, post, signal_all, started, torchserve_arguments, wrk
-from benchmarks.serving import STOCK_HANDLER
+from matplotlib.figure import Figure
 
-THEIRS, OURS = "TorchServe", "convserve"
+from .servers import PORTS, post, started, torchserve_arguments, wrk
+from .serving import STOCK_HANDLER
+
+THEIRS, AS_IS, IMPORTED = SERVERS = "TorchServe", "convserve, as is", "convserve, imported"
+RATE, MEMORY, START = "Requests a second", "Memory, MB", "Start-up, s"
 HEADERS = {"Content-Type": "application/octet-stream"}
-CLIENTS = 32
 FUNCTION_HANDLER = """
 def handle(data, context):
     return data and [{"bytes": len(row["body"])} for row in data]
 """
-WARM_UP_SECONDS = {"lenet": 15, "resnet18": 4, "function": 15}  # The JVM's compiler matters where the model is quick.
+
+
+class Case(NamedTuple):
+    clients: int
+    warm_up_seconds: int  # for the JVM's compiler, which matters where the model is quick
+    import_flags: list[str] | None
+
+
+CASES = {
+    "resnet18": Case(4, 3, []),
+    "lenet": Case(32, 12, ["--input-shape", "1,28,28", "--mean", "0", "--std", "1"]),
+    "function": Case(32, 20, None),
+}
 
 
 def write_archives(home: Path) -> None:
@@ -42,6 +60,7 @@ def write_archives(home: Path) -> None:
         save(value, stream := io.BytesIO())
         return stream.getvalue()
 
+    torch.manual_seed(0)
     convolutions = [nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)]
     lenet = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 10))
     stock = {"handler": "handler.py", "serializedFile": "model.pt"}
@@ -59,7 +78,8 @@ def write_archives(home: Path) -> None:
         (home / name / "payloads").mkdir()
         manifest = {"runtime": "python", "model": {"modelName": name, "modelVersion": "1"} | described}
         if network:
-            files["model.pt"] = saved(torch.jit.save, torch.jit.script(network.eval()))
+            with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, and it is what archives hold.
+                files["model.pt"] = saved(torch.jit.save, torch.jit.script(network.eval()))
         with zipfile.ZipFile(home / name / "store" / f"{name}.mar", "w") as archive:
             for file, content in (files | {"MAR-INF/MANIFEST.json": json.dumps(manifest)}).items():
                 archive.writestr(file, content)
@@ -70,21 +90,22 @@ def write_archives(home: Path) -> None:
 
 
 @contextmanager
-def answering(server: str, folder: Path, figures: dict):
-    """Start a server and time its first answer. Yields its URL and a function that lists its processes."""
-    port, store = next(PORTS), folder / "store"
-    if server == OURS:
-        arguments = ["-m", "convserve", "serve", "--mar", store, "--port", port, "--device", "cpu"]
-    else:
-        arguments = torchserve_arguments(store, port, ["disable_system_metrics=true"], is_quiet=True)
-    url, began = f"http://127.0.0.1:{port}/predictions/{folder.name}", time.monotonic()
-    with tempfile.TemporaryDirectory() as scratch, started(arguments, Path(scratch)) as family:
-        answer = post(url, (folder / "payloads" / "0").read_bytes(), HEADERS, patience=300)
-        figures[server, "start"].append(time.monotonic() - began)
-        figures[server, "start, CPU"].append(cpu_seconds(family()))
-        if figures.setdefault("answer", answer) != answer:
-            raise SystemExit(f"The servers answer {folder.name} differently.")
-        yield url, family
+def answering(server: str, folder: Path):
+    """Start a server, and once it has answered yield its URL, a function that lists its processes, and the answer."""
+    port = next(PORTS)
+    serve = ["-m", "convserve", "serve", "--port", port, "--device", "cpu"]
+    arguments = {
+        THEIRS: torchserve_arguments(folder / "store", port, ["disable_system_metrics=true"], is_quiet=True),
+        AS_IS: [*serve, "--mar", folder / "store"],
+        IMPORTED: [*serve, "--store", folder / "imported"],
+    }
+    url = f"http://127.0.0.1:{port}/predictions/{folder.name}"
+    with tempfile.TemporaryDirectory() as scratch, started(arguments[server], Path(scratch)) as family:
+        yield url, family, ask(url, folder)
+
+
+def ask(url: str, folder: Path) -> bytes:
+    return post(url, (folder / "payloads" / "0").read_bytes(), HEADERS, patience=300)
 
 
 def cpu_seconds(processes) -> float:
@@ -92,59 +113,82 @@ def cpu_seconds(processes) -> float:
 
 
 def megabytes(processes) -> float:
-    """Proportional set size, which counts a shared page once. No other server may be running, or it shares them."""
-    return sum(process.memory_full_info().pss for process in processes) / 1e6
+    """Resident memory, with each mapped file counted once. Unlike PSS, other programs that map torch do not lower it."""
+    files, own = Counter(), 0
+    for process in processes:
+        own += 1024 * int(re.search(r"Pss_Anon: *(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text())[1])
+        files |= Counter({area.path: area.rss - area.anonymous for area in process.memory_maps()})
+    return (own + files.total()) / 1e6
 
 
-def measure(folder: Path, rounds: int, seconds: int) -> dict:
-    figures = defaultdict(list)
-    for _ in range(rounds - 1):
-        for server in (THEIRS, OURS):
-            with answering(server, folder, figures):
-                pass
-    load = folder / "payloads", HEADERS, CLIENTS
-    with ExitStack() as ours, ExitStack() as theirs:
-        up = {THEIRS: theirs.enter_context(answering(THEIRS, folder, figures))}
-        wrk(up[THEIRS][0], *load, WARM_UP_SECONDS[folder.name])
-        figures[THEIRS, "memory"].append(megabytes(up[THEIRS][1]()))
-        signal_all(up[THEIRS][1](), "suspend")
-        up[OURS] = ours.enter_context(answering(OURS, folder, figures))
-        wrk(up[OURS][0], *load, 1)
-        for _ in range(rounds):
-            for server, (url, family) in up.items():
-                signal_all(family(), "resume")
+def measure(server: str, folder: Path, rounds: int, by_cpu_time: bool) -> tuple[dict[str, float], bytes]:
+    """Return the better of two starts, the median rate, the memory after that load, and an answer."""
+    case, starts, rates = CASES[folder.name], [], []
+    for is_last in (False, True):
+        began = time.monotonic()
+        with answering(server, folder) as (url, family, answer):
+            starts.append(cpu_seconds(family()) if by_cpu_time else time.monotonic() - began)
+            if not is_last:
+                continue
+            for seconds in [case.warm_up_seconds if server == THEIRS else 1, *[2] * rounds]:
                 before = cpu_seconds(family())
-                rate = wrk(url, *load, seconds)["per_second"]
-                post(url, (folder / "payloads" / "0").read_bytes(), HEADERS)  # It waits behind what wrk left.
-                figures[server, "throughput"].append(rate)
-                figures[server, "throughput, CPU"].append(rate * seconds / (cpu_seconds(family()) - before))
-                if server == THEIRS:
-                    signal_all(family(), "suspend")
-        theirs.close()
-        figures[OURS, "memory"].append(megabytes(up[OURS][1]()))
-    return figures
+                rate = wrk(url, folder / "payloads", HEADERS, case.clients, seconds)["per_second"]
+                rates.append(rate * seconds / (cpu_seconds(family()) - before) if by_cpu_time else rate)
+                ask(url, folder)  # It waits behind what wrk left.
+            memory = megabytes(family())
+    return {RATE: median(rates[1:]), MEMORY: memory, START: min(starts)}, answer
+
+
+def compare(folder: Path, rounds: int, by_cpu_time: bool) -> dict[str, dict[str, float]]:
+    """Return each figure of each server."""
+    flags = CASES[folder.name].import_flags
+    if flags is not None:
+        command = ["import", folder / "store" / f"{folder.name}.mar", "--store", folder / "imported", *flags]
+        subprocess.run([sys.executable, "-m", "convserve", *command], check=True, stdout=subprocess.DEVNULL)
+    table, answers = defaultdict(dict), {}
+    for server in (THEIRS, AS_IS) if flags is None else SERVERS:
+        figures, answers[server] = measure(server, folder, rounds, by_cpu_time)
+        for title, figure in figures.items():
+            table[title][server] = figure
+    best = {next(iter(json.loads(answer))) for answer in answers.values()}
+    if answers[AS_IS] != answers[THEIRS] or len(best) > 1:
+        raise SystemExit(f"The servers answer {folder.name} differently: {answers}")
+    return table
+
+
+def draw_memory(tables: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
+    figure = Figure((10, 2), layout="constrained")
+    panels = figure.subplots(1, len(tables), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, (name, table) in zip(panels, tables.items(), strict=True):
+        colours = ["#94a3b8" if server == THEIRS else "#2563eb" for server in table[MEMORY]]
+        bars = axes.barh(list(table[MEMORY]), list(table[MEMORY].values()), color=colours)
+        axes.bar_label(bars, fmt="{:,.0f} MB", padding=3)
+        axes.set(xticks=[], xmargin=0.3)
+        axes.set_title(name, loc="left", fontweight="bold")
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+    panels[0].invert_yaxis()
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("archives", nargs="*", default=list(WARM_UP_SECONDS))
+    parser.add_argument("archives", nargs="*", default=list(CASES), help=f"Some of {', '.join(CASES)}.")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=int, default=2)
     parser.add_argument("--cpu-time", action="store_true", help="Count CPU seconds, for a machine that is not idle.")
-    arguments = parser.parse_args()
-    suffix = ", CPU" * arguments.cpu_time
-    rows = [("Requests a second", f"throughput{suffix}"), ("Memory, MB", "memory"), ("Start-up, s", f"start{suffix}")]
+    parser.add_argument("--chart", type=Path, help="Draw the memory in this file.")
+    arguments, tables = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as home:
-        # In a process of its own, so that this one shares none of torch's pages with the servers.
-        writer = multiprocessing.get_context("spawn").Process(target=write_archives, args=[Path(home)])
-        writer.start()
-        writer.join()
-        print(f"| Archive | Figure | {THEIRS} | {OURS} | Ratio |\n|---|---|---|---|---|")
+        write_archives(Path(home))
+        print(f"| Archive | Figure | {' | '.join(SERVERS)} |\n|---|---|---|---|---|")
         for name in arguments.archives:
-            figures = measure(Path(home, name), arguments.rounds, arguments.seconds)
-            for title, key in rows:
-                theirs, ours = (median(figures[server, key]) for server in (THEIRS, OURS))
-                print(f"| {name} | {title} | {theirs:,.1f} | {ours:,.1f} | {ours / theirs:.2f} |", flush=True)
+            tables[name] = compare(Path(home, name), arguments.rounds, arguments.cpu_time)
+            for title, figures in tables[name].items():
+                shown = {server: f"{figure:,.{int(figure < 100)}f}" for server, figure in figures.items()}
+                ours = [f"{shown[s]} ({figures[s] / figures[THEIRS]:.2f}x)" if s in shown else "" for s in SERVERS[1:]]
+                print(f"| {name} | {title} | {shown[THEIRS]} | {' | '.join(ours)} |", flush=True)
+    if arguments.chart:
+        draw_memory(tables, arguments.chart)
 
 
 if __name__ == "__main__":
