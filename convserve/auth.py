@@ -5,7 +5,7 @@ import ipaddress
 import os
 import socket
 
-from convserve.errors import ConvserveError, UnauthorizedError
+from convserve.errors import ConvserveError, MethodNotAllowedError, UnauthorizedError
 
 API_KEY = "CONVSERVE_API_KEY"
 MANAGEMENT_KEY = "CONVSERVE_MANAGEMENT_KEY"
@@ -19,6 +19,12 @@ def check_bearer(authorization: bytes, *keys: bytes, what: str = "API key") -> N
     scheme, _, given = authorization.partition(b" ")
     if scheme.lower() != b"bearer" or not any(key and hmac.compare_digest(given.strip(), key) for key in keys):
         raise UnauthorizedError(f"Send the server's {what}, as the header 'Authorization: Bearer KEY'.")
+
+
+def check_may_change(authorization: bytes) -> None:
+    if not (key := key_from(MANAGEMENT_KEY)):
+        raise MethodNotAllowedError("GET", f"Calls that change anything are off. Set {MANAGEMENT_KEY} to turn them on.")
+    check_bearer(authorization, key, what="management key")
 
 
 def is_loopback(host: str) -> bool:

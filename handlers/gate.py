@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from convserve.auth import API_KEY, MANAGEMENT_KEY, check_bearer, key_from
-from convserve.errors import ConvserveError, MethodNotAllowedError, UnavailableError
+from convserve.auth import API_KEY, MANAGEMENT_KEY, check_bearer, check_may_change, key_from
+from convserve.errors import ConvserveError, UnavailableError
 
 LOOPBACK = "127.0.0.1"
 Address = int | Path
@@ -60,14 +60,10 @@ def gate(port: int, management: Path) -> Iterator[None]:
 
 
 def _check(method: str, authorization: bytes) -> None:
-    api_key, management_key = key_from(API_KEY), key_from(MANAGEMENT_KEY)
-    if api_key:
-        check_bearer(authorization, api_key, management_key)
-    if method in ("GET", "OPTIONS"):
-        return
-    if not management_key:
-        raise MethodNotAllowedError("GET", f"Calls that change anything are off. Set {MANAGEMENT_KEY} to turn them on.")
-    check_bearer(authorization, management_key, what="management key")
+    if api_key := key_from(API_KEY):
+        check_bearer(authorization, api_key, key_from(MANAGEMENT_KEY))
+    if method not in ("GET", "OPTIONS"):
+        check_may_change(authorization)
 
 
 def _forward(management: Path, method: str, path: str) -> tuple[int, bytes]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from prometheus_client import Metric
 
-from convserve.auth import MANAGEMENT_KEY, check_bearer, is_loopback, key_from
+from convserve.auth import check_may_change, is_loopback
 from convserve.errors import (
     BundleError,
     ConflictError,
@@ -22,7 +22,6 @@ from convserve.errors import (
     ForbiddenError,
     InputError,
     InvalidModelError,
-    MethodNotAllowedError,
     ModelNotFoundError,
     StoreWriteError,
     UnauthorizedError,
@@ -268,10 +267,7 @@ def _changing(method: str) -> Callable[[Manager, Request], object]:
     """Calls that change anything need the management key, and take turns."""
 
     async def guarded(manager: Manager, request: Request) -> Reply | None:
-        if not (key := key_from(MANAGEMENT_KEY)):
-            message = f"Calls that change anything are off. Set {MANAGEMENT_KEY} to turn them on."
-            raise MethodNotAllowedError("GET", message)
-        check_bearer(request.headers.get(b"authorization", b""), key, what="management key")
+        check_may_change(request.headers.get(b"authorization", b""))
         async with manager.changing:
             return await _calling(method)(manager, request)
 
