@@ -20,6 +20,7 @@ bench: .venv/.bench .tools/mlserver/.installed
 	$(BIN)/python -m benchmarks.grpc_calls
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.interfaces
+	$(BIN)/python -m benchmarks.archives
 
 gpu: .venv/.dev
 	$(BIN)/python -m benchmarks.gpu

@@ -113,7 +113,7 @@ def cpu_seconds(processes) -> float:
 
 
 def megabytes(processes) -> float:
-    """Resident memory, with each mapped file counted once. Unlike PSS, other programs that map torch do not lower it."""
+    """Resident memory, with each mapped file counted once. PSS would fall whenever another program maps torch."""
     files, own = Counter(), 0
     for process in processes:
         own += 1024 * int(re.search(r"Pss_Anon: *(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text())[1])

@@ -38,7 +38,7 @@ import convserve
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 GUIDES = ("docs/guides/photos.md", "docs/guides/recordings.md")
-WALKED_ELSEWHERE = (*GUIDES, "docs/torchserve.md", "docs/next-version.md")
+WALKED_ELSEWHERE = ("docs/moving-from-torchserve.md", *GUIDES, "docs/torchserve.md", "docs/next-version.md")
 NOT_RUN_HERE = {
     r"python3 -m venv |pip |make |\.ci/run|python -m benchmarks|tensorboard ": "is another program",
     r"(\w+=\S+ )*(docker|kubectl) |curl .*Bearer secret": "needs containers",
