@@ -16,6 +16,7 @@ from statistics import median
 
 import numpy as np
 import onnx
+import soundfile
 from PIL import Image, ImageOps
 
 import convserve
@@ -23,7 +24,7 @@ from convserve.engines.onnx import OnnxEngine
 from convserve.predictor import Predictor
 
 from .servers import CORES, PORTS, post, started, wrk
-from .workloads import STORE, digits, models, payloads, photo, print_table, signals, spread
+from .workloads import SOUND_RATE, STORE, clips, digits, models, payloads, photo, print_table, signals, spread
 
 LENET_MULTIPLY_ADDS = 24 * 24 * 25 * 20 + 8 * 8 * 25 * 20 * 50 + 800 * 500 + 500 * 10
 ANY_TYPE = {"Content-Type": "application/octet-stream"}
@@ -31,6 +32,11 @@ ANY_TYPE = {"Content-Type": "application/octet-stream"}
 
 def saved(image, format="PNG", **options) -> bytes:
     (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(stream := io.BytesIO(), format, **options)
+    return stream.getvalue()
+
+
+def recorded(clip, format: str, rate: int = SOUND_RATE) -> bytes:
+    soundfile.write(stream := io.BytesIO(), clip, rate, format=format)
     return stream.getvalue()
 
 
@@ -65,6 +71,12 @@ def calls():
     yield "Signal, V1", "v1/models/small:predict", [as_json({"instances": [row.tolist()]}) for row in rows[:99]], {}
     yield "Signal, V2 binary", "v2/models/small/infer", *v2_binary([row[None, None] for row in rows[:99]])
     yield "Signal, CSV", "predictions/small", [",".join(map(str, row)).encode() for row in rows[:99]], {}
+    yield "PNG, with details", "predictions/lenet?details=true", pngs[::9], {}
+    sounds = clips(9, seed=3)[0]
+    for format in ("WAV", "FLAC"):
+        yield f"A second of sound, {format}", "predictions/sound", [recorded(clip, format) for clip in sounds], {}
+    stereo = [recorded(np.repeat(clip, 6).reshape(-1, 2), "WAV", 3 * SOUND_RATE) for clip in sounds]
+    yield "The same, WAV in stereo at 48 kHz", "predictions/sound", stereo, {}
     yield "Handwriting, 28x28", "predictions/handwriting", pngs[::9], {}
     yield "Handwriting, 280x280", "predictions/handwriting", [saved(page.resize((280, 280))) for page in pages], {}
     large = [saved(page.resize((3000, 4000)).convert("RGB"), "JPEG") for page in pages[::10]]
