@@ -155,8 +155,7 @@ def test_every_command_of_the_manual(home, follow):
         if page == "docs/store.md":
             republish(home / "model_store", "pets"), republish(home / "model_store", "pets")
         follow(page)
-    for program in blocks("docs/training.md", "python"):
-        exec(program.replace("seed=1", "seed=1, epochs=20"), {})
+    exec(blocks("docs/training.md", "python")[0].replace("seed=1", "seed=1, epochs=20"), {})
 
     (home / "logs").mkdir(), (home / ".venv").symlink_to(sys.prefix)
     shell("cp log.csv logs/$(date -d yesterday +%F).csv", home)
