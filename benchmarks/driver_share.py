@@ -2,7 +2,7 @@
 
 The driver is all that cannot be spread over a cluster: the command's own process and, on Ray, the task that cuts the
 input. Imports and Ray's own start come before the count, since they do not grow with the job. The actors' start counts
-among all processes.
+among all processes. Ray Data polls in the driver for as long as a job lasts, so a busy machine overstates the share.
 """
 
 import json
