@@ -19,7 +19,7 @@ from PIL import Image
 from scipy.stats import mannwhitneyu
 
 import convserve
-from convserve import samples
+from convserve.cli import demo
 from convserve.engines import LOGITS
 from convserve.errors import InputError
 from convserve.predictor import Predictor
@@ -44,7 +44,7 @@ class Case(NamedTuple):
 
 OTHER_SETS = ("handwriting", "fashion-mnist", "photos/clothes", "photos/steel")
 CASES = {
-    "digits": Case(str(Path(samples.__file__).parent), {"handwriting": True, "epochs": 10}, OTHER_SETS, "mnist"),
+    "digits": Case(str(demo.DATA["digits"]), demo.OPTIONS["digits"], OTHER_SETS, "mnist"),
     "mnist-handwriting": Case("mnist", {"handwriting": True}, OTHER_SETS),
     "mnist": Case("mnist", {}, ("fashion-mnist", "photos/clothes")),
     "clothes": Case("photos/clothes", {}, ("photos/steel",)),

@@ -155,7 +155,8 @@ def test_every_command_of_the_manual(home, follow):
         if page == "docs/store.md":
             republish(home / "model_store", "pets"), republish(home / "model_store", "pets")
         follow(page)
-    exec(blocks("docs/training.md", "python")[0].replace("seed=1", "seed=1, epochs=20"), {})
+    for example in blocks("docs/training.md", "python"):
+        exec(example.replace("seed=1", "seed=1, epochs=20"), {})
 
     (home / "logs").mkdir(), (home / ".venv").symlink_to(sys.prefix)
     shell("cp log.csv logs/$(date -d yesterday +%F).csv", home)

@@ -7,7 +7,7 @@ from convserve.reading.datasets.groups import Grouping
 from convserve.reports.evaluation import Evaluation
 
 from .data.dataset import Dataset
-from .data.split import Split
+from .data.split import Split, has_a_copy_in_another_fold
 from .learning.judgement import SHORT_RUNS, Judgement
 
 ONE_CLASS_HOLDS = (
@@ -26,6 +26,7 @@ class Validation:
         for index, target, confidence in zip(self.indices.tolist(), self.predicted, confidences.tolist(), strict=True):
             self.evaluation.add(data.item(index), data.labels[target], confidence, int(split.groups[index]))
         self._left_out = [label for label in data.labels if label not in self.evaluation.totals]
+        self._copied = int(has_a_copy_in_another_fold(data, split.folds).sum())
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -49,6 +50,8 @@ class Validation:
             )
         if self._judgement.method == SHORT_RUNS:
             sentences.append("The published model trained for longer, and on all the data.")
+        if self._copied:
+            sentences.append(f"It leaves out {self._copied:,} samples that also occur, identically, in another group.")
         if self._left_out:
             sentences.append(f"It leaves out the classes that have too little data to spare: {some(self._left_out)}.")
         if not self._judgement.temperature:

@@ -11,6 +11,7 @@ from scipy import stats
 import convserve
 from convserve.reports.evaluation import evaluate
 from convserve.reports.interval import accuracy_interval
+from convserve.store.versions import Store
 
 STEPS = np.arange(256)
 
@@ -92,3 +93,17 @@ def test_a_mid_sized_set_of_images_is_learned_whole(tmp_path):
     where = {"store": tmp_path / "store", "runs": tmp_path / "runs", "quiet": True}
     result = train(tmp_path / "d.npz", "m", arch="linear", epochs=2, test=tmp_path / "d.npz", **where)
     assert 100 <= result.validation.samples < 150 and result.test.seen_in_training == 1200
+
+
+@pytest.mark.parametrize(("people", "judged"), [(5, 60), (2, 0)])
+def test_recordings_saved_under_two_names_do_not_count_as_a_new_person(cli, tmp_path, people, judged):
+    random = np.random.default_rng(0)
+    own = [random.normal(size=(20, 16)) + np.arange(20)[:, None] % 2 for _ in range(people - 1)]
+    for person, signals in enumerate([*own, own[0]]):
+        for index, signal in enumerate(signals):
+            (tmp_path / "data" / "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+            np.save(tmp_path / "data" / "ab"[index % 2] / f"subject{person}_{index}.npy", signal)
+    status, out, errors = cli("train", "data", "--name", "m", "--arch", "profile")
+    assert status == 0, errors
+    assert ("It leaves out 40 samples that also occur" if judged else "accuracy is unknown") in out + errors
+    assert Store("model_store").open("m", "1").manifest.training["validation_samples"] == judged

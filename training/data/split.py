@@ -92,7 +92,14 @@ def _split(data: Dataset, group: str | None) -> Split:
     for target in np.unique(data.targets):
         if not np.ptp(folds[data.targets == target]):
             folds[data.targets == target] = ALWAYS_TRAINED
-    return Split(grouping, groups, folds, (folds != ALWAYS_TRAINED) & ~_overlaps_another_fold(data, folds))
+    is_known_elsewhere = _overlaps_another_fold(data, folds) | has_a_copy_in_another_fold(data, folds)
+    return Split(grouping, groups, folds, (folds != ALWAYS_TRAINED) & ~is_known_elsewhere)
+
+
+def has_a_copy_in_another_fold(data: Dataset, folds: Array) -> Array:
+    """Groups go by their names, and one recording may have been saved under two."""
+    folds_with = Counter(fingerprint for fingerprint, _ in set(zip(data.fingerprints, folds.tolist(), strict=True)))
+    return np.array([folds_with[fingerprint] > 1 for fingerprint in data.fingerprints])
 
 
 def spread(indices: Array, most: int) -> Array:
