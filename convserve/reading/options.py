@@ -18,7 +18,7 @@ class TableFlags:
     """What the user says about a table, in every command and in Python."""
 
     label: str | None = None
-    """The label column, by name or by position from 0."""
+    """The label column, by name or by position from 0; or a pattern that finds it in file names, as '^(.+?)_'."""
     id: str | None = None
     """Columns that identify a sample or a recording, separated by commas."""
     time: str | None = None

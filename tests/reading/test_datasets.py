@@ -193,3 +193,15 @@ def test_a_folder_named_as_a_split_is_no_class_unless_the_user_says_so(tmp_path)
     with pytest.raises(InputError, match="'Test' lies among the classes"):
         gathered(tmp_path, files)
     assert gathered(tmp_path, files, label="^([^/]+)/").labels == ("Test", *CLASSES)
+
+
+def test_a_header_that_lacks_the_row_names_is_named_as_the_cause(tmp_path):
+    rows = table("x,y,label", range(40), *noise(2, 40), CLASSES * 20)
+    with pytest.raises(InputError, match=r"Line 2 has 4 cells, but the header has 3.*as R writes it"):
+        gathered(tmp_path, {"r.csv": rows})
+
+
+def test_a_second_column_of_dates_is_not_taken_for_the_label(tmp_path):
+    dates = [f"2019-01-11T16:10:{second:02}" for second in range(60)]
+    with pytest.raises(InputError, match="Name it with --label"):
+        gathered(tmp_path, {"log.csv": table("time,local,x,y", range(60), dates, *noise(2, 60))}, window=10)

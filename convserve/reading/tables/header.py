@@ -271,6 +271,8 @@ def _fitted_to(row: Row, width: int) -> Row:
     if len(_trimmed(cells)) <= width < len(cells):
         return line, cells[:width]
     cause = " A decimal comma needs quotes, or ';' between the cells." if len(cells) > width else ""
+    if len(cells) == width + 1:
+        cause += " If the first cell is the row's name, as R writes it, name that column in the header."
     return line, InputError(f"Line {line} has {len(cells)} cells, but the header has {width}.{cause}")
 
 

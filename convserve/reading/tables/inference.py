@@ -16,6 +16,8 @@ WIDE = 16  # this many columns are more likely the steps of one signal than a se
 
 
 def infer_layout(table: Table, options: ReadOptions, needs_label: bool, source: str) -> Layout:
+    if 0 < len(table.head.faults) == len(table.head.lines):  # With no whole row, any word on columns would mislead.
+        raise table.head.faults[0]
     try:
         layout = assign_roles(table, options, needs_label)
         if needs_label and layout.label is None:

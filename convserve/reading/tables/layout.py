@@ -26,6 +26,7 @@ from convserve.reading.tables.names import (
 from convserve.reading.tables.table import Table
 from convserve.store.contract import Column, Columns, RowMeaning
 
+ROWS_WITH_A_REPEAT = 50
 GROUPED = "group:"  # This marks a group that comes from a column, and not from a recording's name.
 
 
@@ -211,6 +212,8 @@ def guess_label(table: Table, layout: Layout, options: ReadOptions, source: str)
     cells = table.head.cells
     if table.names:
         candidates = [column for column in layout.features if holds_text(table, column)]
+        if len(cells) >= ROWS_WITH_A_REPEAT:  # Text that never repeats is a date or a name.
+            candidates = [column for column in candidates if len(set(map(text, cells[:, column]))) < len(cells)]
     else:
         ends = dict.fromkeys(layout.features[:1] + layout.features[-1:])
         candidates = [end for end in ends if _lacks_fractions(table, end)]
