@@ -29,6 +29,7 @@ class Classifier:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         self.session = onnxruntime.InferenceSession(Path(folder, graph), options)
+        self.input = self.session.get_inputs()[0].name
 
     def decode(self, body):
         if self.is_image and self.shape[0] == 3:
@@ -47,7 +48,7 @@ class Classifier:
         return np.asarray(resized, np.float32).transpose(2, 0, 1) / 255
 
     def answers(self, samples):
-        logits = self.session.run(None, {"input": np.array(samples)})[0]
+        logits = self.session.run(None, {self.input: np.array(samples)})[0]
         weights = np.exp(logits - logits.max(1, keepdims=True))
         probabilities = weights / weights.sum(1, keepdims=True)
         rows = zip((-probabilities).argsort(1)[:, :5].tolist(), probabilities.tolist(), strict=True)

@@ -15,7 +15,6 @@ import zipfile
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import cache
-from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -78,34 +77,34 @@ def write_archive(path: Path, model: str, batch: int | None) -> None:
         archive.writestr("MAR-INF/MANIFEST.json", json.dumps({"runtime": "python", "model": described}))
 
 
-def torchserve(home: Path, models: list[str], is_tuned: bool):
+def torchserve(home: Path, model: str, is_tuned: bool):
     port, folder, targets = next(PORTS), Path(tempfile.mkdtemp(dir=home)), []
-    for model, batch in product(models, (1, 32) if is_tuned else (None,)):
+    for batch in (1, 32) if is_tuned else (None,):
         write_archive(folder / f"{model}{batch}.mar", model, batch)
         url = f"http://127.0.0.1:{port}/predictions/{model}{batch}"
         targets.append(Target(model, f"TorchServe, {'bare handler' if is_tuned else 'stock'}", url, batch == 32))
     return torchserve_arguments(folder, port, ["disable_system_metrics=true"] * is_tuned, is_tuned), folder, targets
 
 
-def ours(home: Path, models: list[str], name: str, command: str):
+def ours(home: Path, model: str, name: str, command: str):
     port, folder = next(PORTS), Path(tempfile.mkdtemp(dir=home))
-    for model in models:
-        shutil.copytree(STORE / model, folder / "model_store" / model)
-    targets = [Target(model, name, f"http://127.0.0.1:{port}/predictions/{model}") for model in models]
-    if name == OURS and "lenet" in models:
-        targets.append(Target("lenet", INT8, f"http://127.0.0.1:{port}/predictions/lenet/2"))
+    shutil.copytree(STORE / model, folder / "model_store" / model)
+    targets = [Target(model, name, f"http://127.0.0.1:{port}/predictions/{model}")]
+    if name == OURS and model == "lenet":
+        targets.append(Target(model, INT8, f"{targets[0].url}/2"))
     return ["-m", "convserve", command, "--port", port, "--device", "cpu"], folder, targets
 
 
-def servers(home: Path, models: list[str]):
+def servers(home: Path, model: str):
     """Yield each one's command, its folder, and a target for each of its settings."""
-    everywhere = [model for model in models if model in ON_EVERY_SERVER]
-    yield ours(home, models, OURS, "serve")
-    yield ours(home, everywhere, "TorchServe, our handler", "torchserve")
-    yield torchserve(home, everywhere, is_tuned=True)
-    yield torchserve(home, ["lenet"] * ("lenet" in models), is_tuned=False)
+    yield ours(home, model, OURS, "serve")
+    if model in ON_EVERY_SERVER:
+        yield ours(home, model, "TorchServe, our handler", "torchserve")
+        yield torchserve(home, model, is_tuned=True)
+    if model == "lenet":
+        yield torchserve(home, model, is_tuned=False)
     for peer, batches in BATCHES.items():
-        for model in models if peer.startswith("mosec") else everywhere:
+        if peer.startswith("mosec") or model in ON_EVERY_SERVER:
             for batch in HEAVY_BATCHES.get(model, batches):
                 port = next(PORTS)
                 command = [HERE / "peers.py", peer, STORE / model / "1", batch, "--port", port]
@@ -137,7 +136,10 @@ def check_answers(target: Target) -> None:
     folder, headers = requests_for(target.model, target.name)
     tolerance = LOOSE_TOLERANCE if target.name == INT8 or target.model == "backbone" else TOLERANCE
     for index, (label, probability) in enumerate(expected_answers(target.model)):
-        answer = json.loads(post(target.url, (folder / str(index)).read_bytes(), headers))
+        try:
+            answer = json.loads(post(target.url, (folder / str(index)).read_bytes(), headers))
+        except OSError as error:
+            raise SystemExit(f"{target} failed: {error}") from None
         if abs(answer.get(label, -1) - probability) > tolerance:
             raise SystemExit(f"{target.name} gave a wrong answer: {answer}")
 
@@ -148,13 +150,13 @@ def load(target: Target, clients: int, seconds: int) -> dict[str, float]:
     return wrk(target.url, *requests_for(target.model, target.name), clients, seconds)
 
 
-def measure(arguments) -> tuple[dict, dict]:
-    """By model and server, a figure for each round: the best among that server's settings."""
+def measure(model: str, arguments) -> tuple[dict, dict]:
+    """By server, a figure for each round: the best among that server's settings."""
     rates, delays = (defaultdict(lambda start=start: [start] * arguments.rounds) for start in (0, np.inf))
     with tempfile.TemporaryDirectory() as home, ExitStack() as running:
         entries = []
-        for command, folder, targets in servers(Path(home), arguments.models):
-            if targets and targets[0].name.startswith((OURS, *arguments.only)):
+        for command, folder, targets in servers(Path(home), model):
+            if targets[0].name.startswith((OURS, *arguments.only)):
                 family = running.enter_context(started(command, folder))
                 for target in targets:
                     check_answers(target)
@@ -165,13 +167,13 @@ def measure(arguments) -> tuple[dict, dict]:
                 signal_all(frozen, "suspend")
                 entries += [(target, frozen) for target in targets]
         for turn in range(arguments.rounds):
-            for target, frozen in sorted(entries, key=lambda entry: entry[0].model):
-                key = target.model, target.name
+            for target, frozen in entries:
+                name = target.name
                 signal_all(frozen, "resume")
                 check_answers(target)
-                rates[key][turn] = max(rates[key][turn], load(target, 64, arguments.seconds)["per_second"])
+                rates[name][turn] = max(rates[name][turn], load(target, 64, arguments.seconds)["per_second"])
                 if not target.waits:
-                    delays[key][turn] = load(target, 1, 1)["median_ms"]
+                    delays[name][turn] = load(target, 1, 1)["median_ms"]
                 signal_all(frozen, "suspend")
     return rates, delays
 
@@ -185,19 +187,16 @@ def main() -> None:
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
     models()
-    rates, delays = measure(arguments)
     panels = {}
     for model in arguments.models:
-        title = WORK[model]
-        keys = sorted((key for key in rates if key[0] == model), key=lambda key: -median(rates[key]))
-        rows = []
-        for key in keys:
-            speed, delay = (median(np.divide(figures[model, OURS], figures[key])) for figures in (rates, delays))
-            rows.append([key[1], spread(rates[key], 0), f"{speed:.2f}", spread(delays[key], 2), f"{delay:.2f}"])
-        print_table(
-            title, ["Server", "Requests/s, 64 clients", "Ours / theirs", "Median ms, 1 client", "Ours / theirs"], rows
-        )
-        panels[title] = {key[1]: (median(rates[key]), median(delays[key])) for key in keys}
+        rates, delays = measure(model, arguments)
+        names, rows = sorted(rates, key=lambda name: -median(rates[name])), []
+        for name in names:
+            speed, delay = (median(np.divide(figures[OURS], figures[name])) for figures in (rates, delays))
+            rows.append([name, spread(rates[name], 0), f"{speed:.2f}", spread(delays[name], 2), f"{delay:.2f}"])
+        header = ["Server", "Requests/s, 64 clients", "Ours / theirs", "Median ms, 1 client", "Ours / theirs"]
+        print_table(WORK[model], header, rows)
+        panels[WORK[model]] = {name: (median(rates[name]), median(delays[name])) for name in names}
     if arguments.chart:
         draw(dict(list(panels.items())[:2]), arguments.chart)
 
