@@ -4,6 +4,7 @@ import buckets
 import numpy as np
 import pytest
 from convserve.training import train
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 from support import SAMPLES, require, running
 
@@ -28,14 +29,22 @@ def sensor_log(rows=600, step=0.02, seed=0):
 
 
 @pytest.fixture(scope="session")
-def store(tmp_path_factory):
-    """Real models: handwritten digits, six-channel motion, and a windowed log."""
-    home = tmp_path_factory.mktemp("trained")
+def store(tmp_path_factory, worker_id):
+    """Real models: handwritten digits, six-channel motion, and a windowed log. Parallel workers share them."""
+    own = tmp_path_factory.getbasetemp()
+    home = (own if worker_id == "master" else own.parent) / "trained"
+    home.mkdir(exist_ok=True)
     where = {"store": home / "store", "runs": home / "runs", "quiet": True, "device": "cpu"}
-    train(SAMPLES, "digits", handwriting=True, epochs=5, examples=True, **where)
-    train(SAMPLES / "BasicMotions_TRAIN.ts", "motion", epochs=60, examples=True, **where)
-    (home / "log.csv").write_text(sensor_log(1200))
-    train(home / "log.csv", "shakes", window=30, stride=15, epochs=30, **where)
+    (own / "log.csv").write_text(sensor_log(1200))
+    recipes = {
+        "digits": (SAMPLES, {"handwriting": True, "epochs": 5, "examples": True}),
+        "motion": (SAMPLES / "BasicMotions_TRAIN.ts", {"epochs": 60, "examples": True}),
+        "shakes": (own / "log.csv", {"window": 30, "stride": 15, "epochs": 30}),
+    }
+    for name in sorted(recipes, reverse=worker_id == "gw1"):  # Two workers start from opposite ends.
+        with FileLock(home / f"{name}.lock"):
+            if not (home / "store" / name).exists():
+                train(recipes[name][0], name, **recipes[name][1], **where)
     return home / "store"
 
 

@@ -1,10 +1,12 @@
 import json
+from collections import deque
 
 from convserve.server.telemetry import logs
 
 
 def test_requests_left_out_while_the_reader_stalls_are_counted(capfd, monkeypatch):
     monkeypatch.setattr(logs, "MOST_PENDING", 3)
+    monkeypatch.setattr(logs, "_pending", deque())  # Earlier tests in this process may have left lines.
 
     def log_two():
         logs.log_requests([b"a", b"b"], [1, 1], [2, 2], [0.001, 0.002], "POST", '/%s"\n', ("m", "1"), 200, None)

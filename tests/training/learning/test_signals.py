@@ -166,5 +166,5 @@ def test_a_slower_rate_is_allowed_only_if_it_holds_what_the_model_hears(tmp_path
     x = np.sin(2 * np.pi * (np.where(LABELS, *cycles)[:, None] * STEPS + random.random((120, 1))))
     # A tone that stops short gets ragged ends when it is resampled, which would make it unfamiliar.
     np.savez(tmp_path / "x.npz", x=x * np.hanning(len(STEPS)) + random.normal(0, 1e-4, x.shape), y=LABELS)
-    result = train(tmp_path / "x.npz", "m", store=tmp_path, runs=tmp_path / "runs", quiet=True, rate=1000)
+    result = train(tmp_path / "x.npz", "m", store=tmp_path, runs=tmp_path / "runs", quiet=True, rate=1000, epochs=30)
     assert result.publication.bundle.manifest.input.lowest_rate_share == share

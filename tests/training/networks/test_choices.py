@@ -38,7 +38,7 @@ CASES += [("image", {"widths": "4,6", "kernels": "5,3", "strides": "1,2", "paddi
 @pytest.mark.parametrize(("kind", "choice"), CASES, ids=str)
 def test_each_choice_trains_and_exports(easy, tmp_path, kind, choice):
     data = easy / f"{kind}.npz"
-    options = {"arch": "textbook", "epochs": 25} | choice
+    options = {"arch": "textbook", "epochs": 8 if choice.get("optimizer") == "lbfgs" else 25} | choice
     result = train(data, "m", test=data, store=tmp_path, runs=tmp_path / "runs", quiet=True, **options)
     assert result.test.accuracy >= 0.95
     assert convserve.load("m", tmp_path, format="torchscript").labels == ("0", "1")
