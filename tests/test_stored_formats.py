@@ -38,6 +38,13 @@ def test_a_stored_bundle_that_obeys_colour_profiles():
         assert_same(model.predict(store / file), expected)
 
 
+def test_a_stored_bundle_that_decodes_at_twice_its_size():
+    store = STORED / "format-1/preprocessing-4"
+    model = convserve.load("image", store)
+    assert model.contract.preprocessing == 4
+    assert_same(model.predict(store / "large.jpg"), json.loads((store / "answers.json").read_text()))
+
+
 def test_a_stored_bundle_that_resamples_and_fills_gaps():
     store = STORED / "format-1/resampling"
     [expected] = json.loads((store / "answers.json").read_text())
