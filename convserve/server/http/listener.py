@@ -9,6 +9,7 @@ from convserve.server.http.clients import Clients
 from convserve.server.http.connection import Connection
 
 DRAIN_SECONDS = 25
+OTHERS_STOP_SECONDS = 0.2
 SWEPT_PER_SECOND = 4000  # connections, which takes about a hundredth of the loop's time
 
 
@@ -30,6 +31,10 @@ class Listener:
     async def drain(self) -> None:
         """Stop accepting, and return once every request that was accepted has its reply."""
         self._server.close()
+        if self._clients.open:
+            # A client that is told to close connects again. In the backlog of a worker that has yet to stop
+            # listening, it would be reset with its request sent.
+            await asyncio.sleep(OTHERS_STOP_SECONDS)
         self._clients.is_draining = True
         deadline = perf_counter() + DRAIN_SECONDS
         await asyncio.sleep(0.02)
