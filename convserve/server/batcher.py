@@ -93,8 +93,7 @@ class Batcher:
         if (payload.is_large or payload.size > ALWAYS_FITS) and self.queued and not is_full:
             is_full = queue.bytes + payload.size > QUEUED_BYTES - self._queued_bytes
         if is_full:
-            refusal = UnavailableError("The server is overloaded: this model's queue is full. Retry in a moment.")
-            self._loop.call_later(REFUSAL_SECONDS, done, refusal)
+            self.refuse_as_full(done)
             return
         self.queued += 1
         self._queued_bytes += payload.size
@@ -104,6 +103,10 @@ class Batcher:
         lane.waiting.append((payload, done))
         if len(lane.waiting) == 1 or (lane.timer and len(lane.waiting) >= model.batch_size):
             self._ask_for_turn(lane)
+
+    def refuse_as_full(self, done: Callable[[Any], None]) -> None:
+        refusal = UnavailableError("The server is overloaded: this model's queue is full. Retry in a moment.")
+        self._loop.call_later(REFUSAL_SECONDS, done, refusal)
 
     def waiting(self, model: Model) -> int:
         """Count the model's payloads that have not started."""

@@ -19,11 +19,10 @@ from convserve.errors import (
     ConflictError,
     ConvserveError,
     ModelNotFoundError,
-    UnavailableError,
     VersionNotFoundError,
 )
 from convserve.server.archives import ArchiveCall, Channel, Done
-from convserve.server.batcher import REFUSAL_SECONDS, Batcher
+from convserve.server.batcher import Batcher
 from convserve.server.registry import Hosted
 from convserve.server.settings import Settings
 from convserve.server.telemetry.logs import log_crash
@@ -114,8 +113,7 @@ class Host:
             return
         room = model.settings.job_queue_size
         if room and self.batcher.waiting(model) >= max(room, model.batch_size):
-            refusal = UnavailableError("The server is overloaded: this model's queue is full. Retry in a moment.")
-            self._loop.call_later(REFUSAL_SECONDS, done, refusal)
+            self.batcher.refuse_as_full(done)
             return
 
         def finish(result: Result) -> None:
