@@ -180,8 +180,8 @@ def forward_pass() -> None:
     )
     product.graph.initializer.append(onnx.numpy_helper.from_array(random.random((512, 512), np.float32), "w"))
     batch, matrix = random.random((32, 1, 28, 28), np.float32), random.random((512, 512), np.float32)
-    runs = {"Limit": partial(OnnxEngine(product.SerializeToString(), "cpu", 1), matrix)}
-    runs["Plain `model.onnx`"] = partial(OnnxEngine((STORE / "lenet/1/model.onnx").read_bytes(), "cpu", 1), batch)
+    runs = {"Limit": partial(OnnxEngine(product.SerializeToString(), 1), matrix)}
+    runs["Plain `model.onnx`"] = partial(OnnxEngine((STORE / "lenet/1/model.onnx").read_bytes(), 1), batch)
     for title, name in [("As served", "lenet:1"), ("As served, int8", "lenet:2")]:
         runs[title] = partial(Predictor(convserve.load(name, STORE).bundle, device="cpu", threads=1).engine, batch)
     rounds = np.array([[median(seconds(run, 30)) for run in runs.values()] for _ in range(7)]) * 1e6

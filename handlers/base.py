@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from convserve.answers import Answers, as_reply, nested
 from convserve.auth import API_KEY, check_bearer, key_from
+from convserve.engines import can_use_a_gpu
 from convserve.errors import ConvserveError, InputError
 from convserve.items import Item, Sample
 from convserve.limits import Limits
@@ -40,12 +41,13 @@ class Handler:
         gpu = properties.get("gpu_id")
         if gpu is None and settings.get("needsGpu"):
             raise ConvserveError(f"{bundle} was archived with --device cuda, but TorchServe has no GPU for it.")
-        if bundle.manifest.precision == "int8" and not settings.get("needsGpu"):
+        format = settings.get("format", "auto")
+        if not (can_use_a_gpu(bundle, format) or settings.get("needsGpu")):
             gpu = None  # TorchServe hands a GPU to every worker, if it has one
         self.predictor = Predictor(
             bundle,
             device="cpu" if gpu is None else f"cuda:{gpu}",
-            format=settings.get("format", "auto"),
+            format=format,
             threads=1,  # TorchServe scales by workers
             limits=Limits.from_environment(),
         )

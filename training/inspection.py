@@ -116,7 +116,7 @@ def _onnx_stages(bundle: Bundle, sample: Sample) -> list[Stage]:
             nodes.append(node)
     names = [node.output[0] for node in nodes]
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name != graph.output[0].name)
-    found = OnnxEngine(model.SerializeToString(), "cpu", 1, names)(sample[None])
+    found = OnnxEngine(model.SerializeToString(), 1, names)(sample[None])
     outputs = [found[name] for name in names]
     stages = []
     for node, output in zip(nodes, outputs, strict=True):

@@ -80,26 +80,33 @@ def resolve_device(device: str) -> str:
     return "cpu"
 
 
+def can_use_a_gpu(bundle: Bundle, format: Format) -> bool:
+    """Only TorchScript runs on one."""
+    return format != "onnx" and TORCHSCRIPT in bundle.manifest.files and bundle.manifest.precision != "int8"
+
+
 def choose_engine(bundle: Bundle, format: Format, device: str) -> tuple[Format, str]:
-    """Neither is auto afterwards. By default a CPU runs ONNX, and a GPU runs TorchScript if the bundle has it."""
+    """Neither is auto afterwards. By default a CPU runs ONNX, and a GPU runs TorchScript."""
     if device.partition(":")[0] not in ("auto", "cpu", "cuda"):
         raise ConvserveError(f"Unknown device {device!r}. Use auto, cpu or cuda.")
-    if bundle.manifest.precision == "int8":
-        if device.startswith("cuda"):
-            raise ConvserveError(f"{bundle} is int8, which runs on CPUs only. Use a float32 version, or --device auto.")
+    if can_use_a_gpu(bundle, format):
+        device = resolve_device(device)
+    elif device.startswith("cuda"):
+        raise ConvserveError(_why_not_on_a_gpu(bundle))
+    else:
         device = "cpu"
-    if format == "onnx" or (format == "auto" and TORCHSCRIPT not in bundle.manifest.files):
-        return "onnx", device if device != "auto" else "cuda" if _onnx_has_a_gpu() else "cpu"
-    device = resolve_device(device)
     return format if format != "auto" else "onnx" if device == "cpu" else "torchscript", device
 
 
-def _onnx_has_a_gpu() -> bool:
-    if not has_a_gpu():
-        return False
-    from convserve.engines.onnx import can_use_cuda
-
-    return can_use_cuda()
+def _why_not_on_a_gpu(bundle: Bundle) -> str:
+    if bundle.manifest.precision == "int8":
+        return f"{bundle} is int8, which runs on CPUs only. Use a float32 version, or --device auto."
+    if TORCHSCRIPT in bundle.manifest.files:
+        return "ONNX runs on CPUs only, and CUDA was asked for. Leave out --format, or use --device auto."
+    return (
+        f"{bundle} holds only ONNX, which runs on CPUs only, and CUDA was asked for. "
+        "Use --device auto, or import the PyTorch model that it was exported from."
+    )
 
 
 def open_engine(bundle: Bundle, format: Format, device: str, threads: int) -> Engine:
@@ -109,10 +116,10 @@ def open_engine(bundle: Bundle, format: Format, device: str, threads: int) -> En
         from convserve.engines.onnx import OnnxEngine
 
         graph = bundle.read(ONNX)  # even if it will not run, so that no damage goes unnoticed
-        if device == "cpu" and CPU_ONNX in bundle.manifest.files:
+        if CPU_ONNX in bundle.manifest.files:
             graph = bundle.read(CPU_ONNX)
         is_small = math.prod(bundle.manifest.input.shape) <= SMALL_SAMPLE
-        return within_limit(OnnxEngine(graph, device, threads, is_small=is_small), bundle)
+        return within_limit(OnnxEngine(graph, threads, is_small=is_small), bundle)
     if format != "torchscript":
         raise ConvserveError(f"Unknown format {format!r}. Use auto, onnx or torchscript.")
     if importlib.util.find_spec("torch") is None:

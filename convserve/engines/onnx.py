@@ -1,4 +1,4 @@
-"""ONNX Runtime as an engine."""
+"""ONNX Runtime as an engine, on the CPU."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -6,14 +6,7 @@ from functools import cache
 import onnxruntime
 
 from convserve.engines import LOGITS
-from convserve.errors import ConvserveError
 from convserve.items import Array
-
-CUDA = "CUDAExecutionProvider"
-
-
-def can_use_cuda() -> bool:
-    return CUDA in onnxruntime.get_available_providers()
 
 
 @cache
@@ -26,9 +19,9 @@ def _share_one_arena() -> None:
 
 
 class OnnxEngine:
-    def __init__(
-        self, model: bytes, device: str, threads: int, more_outputs: Sequence[str] = (), *, is_small: bool = True
-    ) -> None:
+    description = "ONNX Runtime on cpu"
+
+    def __init__(self, model: bytes, threads: int, more_outputs: Sequence[str] = (), *, is_small: bool = True) -> None:
         options = onnxruntime.SessionOptions()
         # Left unset, the pool is sized and pinned by the host's cores, whatever the container's share.
         options.intra_op_num_threads = threads
@@ -37,22 +30,11 @@ class OnnxEngine:
         _share_one_arena()
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.log_severity_level = 4  # errors are raised, so logging them would only repeat them
-        providers: list[object] = ["CPUExecutionProvider"]
-        if device != "cpu" and can_use_cuda():
-            onnxruntime.preload_dlls()  # CUDA's libraries, where pip has installed them
-            index = device.partition(":")[2] or "0"
-            providers = [(CUDA, {"device_id": index, "use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"})]
-        self._session = onnxruntime.InferenceSession(model, options, providers=providers)
-        if device != "cpu" and CUDA not in self._session.get_providers():
-            raise ConvserveError(
-                "ONNX Runtime cannot use CUDA here. Install onnxruntime-gpu, or use --format torchscript "
-                "or --device cpu."
-            )
-        self._session.disable_fallback()  # or an error on the GPU would quietly move the model to the CPU
-        self._session._model_bytes = None  # Only that fallback needs this second copy of the weights.
+        self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._session.disable_fallback()
+        self._session._model_bytes = None  # Only a fallback to another provider needs this copy of the weights.
         self._input = self._session.get_inputs()[0].name
         self._outputs, self._names = [self._session.get_outputs()[0].name, *more_outputs], [LOGITS, *more_outputs]
-        self.description = f"ONNX Runtime on {device}"
 
     def __call__(self, batch: Array) -> dict[str, Array]:
         return dict(zip(self._names, self._session.run(self._outputs, {self._input: batch}), strict=True))

@@ -11,6 +11,7 @@ import pyarrow
 import ray
 import ray.data
 
+from convserve.engines import can_use_a_gpu
 from convserve.errors import ConvserveError
 from convserve.items import File
 from convserve.reading.sources import Source
@@ -19,7 +20,6 @@ from convserve.scoring.chunks import Chunker
 from convserve.scoring.processes import started_ahead
 from convserve.scoring.scorer import Scored, Scorer
 from convserve.scoring.work import is_within_reach
-from convserve.store.manifest import TORCHSCRIPT
 
 BUFFERED_BYTES = 256 << 20  # how far reading may run ahead
 ACTORS_PER_SURVEY = 2  # One task that counts lines keeps this many actors busy, even from a bucket.
@@ -44,8 +44,7 @@ def score_on_ray(scorer: Scorer, chunker: Chunker, workers: int | None) -> Gener
 def _scored(scorer: Scorer, chunker: Chunker, workers: int | None, *, sends_bytes: bool) -> Iterator[Scored]:
     cpus, gpus = (int(ray.cluster_resources().get(kind, 0)) for kind in ("CPU", "GPU"))
     if scorer.device == "auto":
-        can_use_gpu = gpus and scorer.format != "onnx" and TORCHSCRIPT in scorer.bundle.manifest.files
-        scorer = replace(scorer, device="cuda" if can_use_gpu else "cpu")
+        scorer = replace(scorer, device="cuda" if gpus and can_use_a_gpu(scorer.bundle, scorer.format) else "cpu")
     if scorer.device == "cuda" and not gpus:
         raise ConvserveError("CUDA was asked for, but the Ray cluster has no GPU.")
     on_gpu = scorer.device == "cuda"

@@ -89,7 +89,7 @@ def publish_network(
         WEIGHTS: checkpoints.to_safetensors(network.as_stored().state_dict()),
     }
     threads = torch.get_num_threads()
-    prove(OnnxEngine(files[ONNX], "cpu", threads), inputs, logits)
+    prove(OnnxEngine(files[ONNX], threads), inputs, logits)
     prove(TorchScriptEngine(files[TORCHSCRIPT], "cpu", threads), inputs, logits)
     if faster := faster_graph(files[ONNX], inputs, logits):
         files[CPU_ONNX] = faster
@@ -139,7 +139,7 @@ def faster_graph(plain: bytes, inputs: Array, logits: Array) -> bytes | None:
     proved = []
     for graph in rewriting.candidates(plain):
         with suppress(ConvserveError):
-            prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
+            prove(OnnxEngine(graph, 1), inputs, logits)
             proved.append(graph)
     if not proved:
         return None

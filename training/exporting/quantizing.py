@@ -58,7 +58,7 @@ def quantize(name: str, data: str | Path, *, store: str | Path = "model_store", 
     path, flags = locate(data), TableFlags(**table)
     calibration = _calibration(original, path, flags)
     graphs = int8_graphs(bundle, np.array(list(calibration.values())))
-    engines = [original.engine, *(within_limit(OnnxEngine(graph, "cpu", 1), bundle) for graph in graphs)]
+    engines = [original.engine, *(within_limit(OnnxEngine(graph, 1), bundle) for graph in graphs)]
     checked, correct, agreed = 0, np.zeros(len(engines), int), np.zeros(len(engines), int)
     for samples, labels in _batches(original, path, flags, calibration):
         found = np.array([engine(samples)[LOGITS].argmax(axis=1) for engine in engines])
@@ -122,7 +122,7 @@ def _batches(
 
 
 def _publish(original: Bundle, graph: bytes, figures: dict[str, float], store: Store) -> Publication:
-    manifest, engine = original.manifest, within_limit(OnnxEngine(graph, "cpu", 1), original)
+    manifest, engine = original.manifest, within_limit(OnnxEngine(graph, 1), original)
     inputs = manifest.probe.inputs(manifest.input.shape, MAX_BATCH)
     logits, alone = engine(inputs)[LOGITS], InSmallBatches(engine, 1)(inputs)[LOGITS]
     if np.abs(logits - alone).max() > PROBE_TOLERANCE["int8"] * max(1, np.abs(logits).max()):

@@ -28,7 +28,7 @@ class Speed(NamedTuple):
 
 def time_graphs(graphs: list[bytes], inputs: Array) -> list[Speed]:
     """Keep the best of alternating rounds, which a busy machine disturbs least."""
-    engines, best = [OnnxEngine(graph, "cpu", 1) for graph in graphs], np.full((len(graphs), 2), np.inf)
+    engines, best = [OnnxEngine(graph, 1) for graph in graphs], np.full((len(graphs), 2), np.inf)
     deadline = time.perf_counter() + PATIENCE_SECONDS
     for done in range(ROUNDS):
         if done > 1 and time.perf_counter() > deadline:

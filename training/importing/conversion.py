@@ -102,7 +102,7 @@ def _for_any_batch(model: onnx.ModelProto, inputs: Array, logits: Array) -> byte
 
 
 def _engine(graph: bytes) -> Engine:
-    return OnnxEngine(graph, "cpu", torch.get_num_threads())
+    return OnnxEngine(graph, torch.get_num_threads())
 
 
 @contextmanager

@@ -278,7 +278,7 @@ def _extractor(network: Network, example: Tensor) -> Iterator[Callable[[Tensor],
     except torch.onnx.OnnxExporterError as error:
         reason = str(error).splitlines()[0][:200]
         raise InputError(f"This backbone cannot be exported to ONNX, so choose another --arch. {reason}") from None
-    engine = OnnxEngine(graph.SerializeToString(), "cpu", 1)
+    engine = OnnxEngine(graph.SerializeToString(), 1)
     with ThreadPoolExecutor(cpu_budget()) as pool:
         yield lambda x: torch.from_numpy(np.vstack([one[LOGITS] for one in pool.map(engine, x.numpy()[:, None])]))
 

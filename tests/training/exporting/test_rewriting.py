@@ -57,14 +57,14 @@ def test_every_rewritten_graph_is_the_eager_network(architecture, options):
     graphs = rewriting.candidates(plain)
     assert graphs
     for graph in graphs:
-        bundles.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
+        bundles.prove(OnnxEngine(graph, 1), inputs, logits)
 
 
 def test_lenet_has_a_winograd_graph_and_so_has_a_wide_network_with_any_activation():
     assert len(rewriting.candidates(graph_and_inputs((1, 28, 28), arch="lenet")[0])) == 2
     plain, inputs, logits = graph_and_inputs((1, 28, 28), activation="tanh")
     [graph] = rewriting.candidates(plain)
-    bundles.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
+    bundles.prove(OnnxEngine(graph, 1), inputs, logits)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -79,7 +79,7 @@ def test_another_exporters_graph_is_rewritten_and_keeps_its_ending(tmp_path):
     assert len(graphs) == 2
     for graph in graphs:
         onnx.checker.check_model(graph)
-        bundles.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
+        bundles.prove(OnnxEngine(graph, 1), inputs, logits)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_spectral_front_end_needs_no_long_filters(arch, shape):
     plain, inputs, logits = graph_and_inputs(shape, arch=arch)
     [graph] = rewriting.candidates(plain)
     assert len(graph) < len(plain)
-    bundles.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
+    bundles.prove(OnnxEngine(graph, 1), inputs, logits)
 
 
 def test_long_filters_that_are_no_waves_are_left_alone():
@@ -144,7 +144,7 @@ def test_a_residual_network_keeps_only_its_strided_convolution(width, kernel, sh
     [graph] = rewriting.candidates(plain)
     onnx.checker.check_model(graph)
     assert [node.op_type for node in onnx.load_from_string(graph).graph.node].count("Conv") == 1
-    bundles.prove(OnnxEngine(graph, "cpu", 1), inputs, logits)
+    bundles.prove(OnnxEngine(graph, 1), inputs, logits)
 
 
 def test_a_graph_with_other_answers_is_dropped(monkeypatch):
