@@ -17,8 +17,8 @@ from convserve.items import Array, Item, Sample
 from convserve.limits import MAX_BATCH, Limits
 from convserve.preprocessing import preprocessor_for
 from convserve.preprocessing.preprocessor import refusal
+from convserve.reading.alike import read_alike
 from convserve.reading.formats import read_item
-from convserve.reading.json_values import read_alike
 from convserve.reading.options import ReadOptions, TableFlags
 from convserve.reading.python_values import read_python
 from convserve.reading.sources import read

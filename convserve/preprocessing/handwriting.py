@@ -1,7 +1,5 @@
 """A photo, scan or drawing of one character to MNIST's form: bold light ink, centred on black."""
 
-from typing import Any
-
 import numpy as np
 from PIL import Image
 
@@ -30,10 +28,20 @@ class HandwritingPreprocessor(ImagePreprocessor):
             image = Image.fromarray((np.asarray(image) * 255 + 0.5).astype(np.uint8))
         return normalise_handwriting(image, *self.shape[1:])
 
-    def _together(self, values: list[Any]) -> dict[int, Sample]:
-        places, pixels = self._plain_pngs(values) if max(self._size) <= LARGEST_SOFT else ([], np.empty(0))
-        characters = _lone_strokes_on_black(pixels[:, 0]) if places else {}
-        return {places[at]: _placed(character, *self.shape[1:]) for at, character in characters.items()}
+    def stacked(self, values: Array) -> Array | None:
+        if values.dtype != np.uint8 or max(self._size) > LARGEST_SOFT:
+            return None
+        pages, sides = values[:, 0], self.shape[1:]
+        lone = _lone_strokes_on_black(pages) if len(pages) > 1 else {}
+        try:
+            return np.array(
+                [
+                    _placed(lone[at], *sides) if at in lone else normalise_handwriting(Image.fromarray(page), *sides)
+                    for at, page in enumerate(pages)
+                ]
+            )
+        except InputError:
+            return None
 
 
 def normalise_handwriting(page: Image.Image, height: int, width: int) -> Sample:

@@ -9,7 +9,8 @@ from convserve.items import Array, Item, Sample, Signal
 from convserve.preprocessing.pixels import WHITE, unit_pixels, upright_and_opaque
 from convserve.preprocessing.preprocessor import Preprocessor
 from convserve.reading.arrays import channels_first
-from convserve.reading.images import ImageFile, decode, decode_together, dim_planes, viewed
+from convserve.reading.images import ImageFile, decode, dim_planes, plain_png, viewed
+from convserve.reading.images.levels import unit_floats
 from convserve.reading.images.profiles import turned_like
 from convserve.store.contract import ImageContract
 
@@ -96,20 +97,22 @@ class ImagePreprocessor(Preprocessor):
         return _of_bytes(np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, channels).transpose(2, 0, 1))
 
     def stacked(self, values: Array) -> Array | None:
-        return _of_bytes(values) if values.dtype == np.uint8 and self._takes_own_size_as_is else None
+        if not self._takes_own_size_as_is:
+            return None
+        return _of_bytes(values) if values.dtype == np.uint8 else unit_floats(values)
 
     def _together(self, values: list[Any]) -> dict[int, Sample]:
-        if not self._takes_own_size_as_is or self._size[0] * self._size[1] > LARGEST_TOGETHER:
+        if self._size[0] * self._size[1] > LARGEST_TOGETHER:
             return {}
-        places, pixels = self._plain_pngs(values)
-        return dict(zip(places, _of_bytes(pixels), strict=True)) if places else super()._together(values)
-
-    def _plain_pngs(self, values: list[Any]) -> tuple[list[int], Array]:
-        """Return which values are plain PNGs of the model's size and colours, and their pixels."""
-        form = self._mode, self._size
-        files = {at: file for at, file in enumerate(values) if type(file) is ImageFile and file.plain_png == form}
-        pixels = decode_together(list(files.values()), *form) if files else None
-        return ([], np.empty(0)) if pixels is None else (list(files), pixels)
+        form = plain_png.Form.of_shape(self.shape)
+        pngs = {
+            at: file.content for at, file in enumerate(values) if type(file) is ImageFile and file.plain_form == form
+        }
+        if not pngs:
+            return super()._together(values)
+        pixels = plain_png.decode_together(list(pngs.values()), form)
+        samples = None if pixels is None else self.stacked(pixels)
+        return {} if samples is None else dict(zip(pngs, samples, strict=True))
 
 
 def _of_bytes(pixels: Array) -> Sample:

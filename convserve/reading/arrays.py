@@ -23,6 +23,9 @@ def read_array(array: Any, item: Item, options: ReadOptions) -> Iterable[Item]:
         item.value = array[None] if options.plain_shapes[array.shape] else array
         return [item]
     contract, flags = options.contract, options.flags
+    if options.is_request and contract and array.shape == (1, *contract.shape) and array.dtype.kind == "f":
+        # As a plain array, a batch of one is prepared together with other requests' samples.
+        return [Item(item.id, np.asarray(array)[0], place=(*item.place, 0))]
     needs_label = options.labelled and item.label is None
     names_columns = (flags.label and item.label is None) or flags.time or flags.id or flags.channels or options.keep
     if array.ndim == 2 and array.size and (names_columns or needs_label):

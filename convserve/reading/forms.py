@@ -17,6 +17,9 @@ from convserve.reading.options import ReadOptions
 
 FIELDS = ("data", "body", "file", "image")
 BASE64 = re.compile(rb"\s*(?:data:[^,]{0,200};base64,)?([A-Za-z0-9+/_ \r\n-]{8,}+)[=\s]*+")
+PART_NAME = re.compile(rb'(?i)[; ]name="?([^";\r\n]*)')
+PART_TYPE = re.compile(rb"(?im)^content-type:[ \t]*([^;\s]*)")
+LONGEST_HEADERS = 4096
 # A space is a '+' that URL decoding has been at.
 TO_STANDARD = bytes.maketrans(b"-_ ", b"+/+")
 
@@ -46,8 +49,8 @@ def multipart_parts(body: bytes, limits: Limits) -> list[Part]:
         headers, blank_line, content = section.partition(newline * 2)
         if not blank_line:
             raise InputError("A part of the multipart body has no empty line after its headers.")
-        name = re.search(rb'(?i)[; ]name="?([^";\r\n]*)', headers[:4096])
-        kind = re.search(rb"(?im)^content-type:[ \t]*([^;\s]*)", headers[:4096])
+        name = PART_NAME.search(headers, 0, LONGEST_HEADERS)
+        kind = PART_TYPE.search(headers, 0, LONGEST_HEADERS)
         name_text, kind_text = (found[1].decode(errors="replace") if found else "" for found in (name, kind))
         parts.append(Part(name_text, b"filename" in headers.lower(), content, kind_text))
     return parts
@@ -70,9 +73,11 @@ def read_base64(text: bytes, item: Item, _: ReadOptions) -> list[Item]:
 
 def _items(parts: list[Part], form: Item) -> list[Item]:
     files = payloads(parts)
-    if len(files) == 1:
-        return [replace(form, value=files[0])]
-    return [replace(form, value=file, place=(*form.place, index)) for index, file in enumerate(files)]
+    places = [form.place] if len(files) == 1 else [(*form.place, index) for index in range(len(files))]
+    return [
+        Item(form.id, file, None, form.label, form.group, None, form.kept, place)
+        for file, place in zip(files, places, strict=True)
+    ]
 
 
 def payloads(parts: Sequence[Part]) -> list[bytes]:

@@ -174,13 +174,18 @@ def _sliced(content: bytes, start: int, end: int) -> Array | None:
         if stop - at > 16 * SLICE:
             return None
         try:
-            parts.append(from_lists(orjson.loads(b"[%s]" % content[at:stop])))
+            parts.append(_array_of(b"[%s]" % content[at:stop], axes=1 + inner))
         except (orjson.JSONDecodeError, InputError):
             return None
         if parts[-1].shape[1:] != parts[0].shape[1:] or not parts[-1].size:
             return None
         at = stop + 1
     return np.concatenate(parts)
+
+
+def _array_of(content: bytes, axes: int) -> Array:
+    signal = _small_signal(content) if axes <= 2 else None
+    return signal if isinstance(signal, np.ndarray) else from_lists(orjson.loads(content))
 
 
 def _with_array(envelope: Any, array: Array) -> Any:

@@ -1,6 +1,6 @@
 """The one reading of JSON, for requests and files alike: which values are samples, batches, tables or files."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import IO, Any
@@ -9,15 +9,14 @@ import numpy as np
 from PIL import Image
 
 from convserve.errors import InputError, shorten
-from convserve.items import Array, Batch, Item
+from convserve.items import Batch, Item
 from convserve.reading import forms
 from convserve.reading.arrays import from_lists, from_tensor, read_array
-from convserve.reading.json_text import json_lines, parse_alike, parse_request_json
+from convserve.reading.json_text import json_lines, parse_request_json
 from convserve.reading.options import ReadOptions, unusable
 from convserve.reading.tables.cells import is_number
 from convserve.reading.tables.names import key
 from convserve.reading.tables.objects import table_of_edge_impulse, table_of_object, table_of_rows
-from convserve.reading.tables.plain import IN_NUMBERS, read_plain_rows
 from convserve.reading.tables.table import Table, up_to_damage
 
 BATCH_KEYS = ("instances", "inputs", "images")
@@ -29,19 +28,6 @@ JUDGED_ITEMS = 100
 def read_json(content: bytes, item: Item, options: ReadOptions) -> Iterable[Item]:
     value = parse_request_json(content, options.limits)
     return read_array(value, item, options) if type(value) is np.ndarray else read_value(value, item, options)
-
-
-def read_alike(contents: Sequence[bytes], options: ReadOptions) -> Array | None:
-    """Return [body, channel, step] if each body is one bare signal of the model's shape, and otherwise None."""
-    contract = options.contract
-    if not contract or contract.kind != "signal":
-        return None
-    if not contents[0].startswith(b"["):
-        return read_plain_rows(contents, options) if contents[0][:1] in IN_NUMBERS else None
-    values = parse_alike(contents, options.limits)
-    if values is None or values.shape[1:] not in options.plain_shapes:
-        return None
-    return values.reshape(-1, *contract.shape)
 
 
 def read_json_lines(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[Item]:

@@ -63,7 +63,7 @@ def test_every_array_gives_the_files_tensor(seed, contract, colour):
 def test_the_fast_png_route_gives_pillows_pixels(seed, height, width, colour):
     file = encoded(noise(seed, height, width, *[3] * colour) // (1 + seed % 60))
     checked = read_image("PNG", file, Item(""), ReadOptions())[0].value
-    assert checked.plain_png
+    assert checked.plain_form
     np.testing.assert_array_equal(decode(checked), Image.open(io.BytesIO(file)))
 
 

@@ -50,8 +50,12 @@ def test_small_handwriting_cropped_together(seed):
             ImageDraw.Draw(pages[-1]).line(ends, int(random.integers(5, 256)), int(random.integers(1, 4)))
     pages[-1] = pages[-1].resize((14, 14)).resize((28, 28), Image.Resampling.BILINEAR)
     files = opened([*(encoded(np.asarray(page)) for page in pages), SEVEN.read_bytes()])
-    is_together = assert_as_prepared_singly(files, GREY.model_copy(update={"handwriting": True}))
-    assert is_together[-1] and not is_together[1]
+    contract = GREY.model_copy(update={"handwriting": True})
+    is_together = assert_as_prepared_singly(files, contract)
+    assert not any(is_together)  # The blank page needs a message of its own.
+    assert all(assert_as_prepared_singly([files[-1]] * 2, contract))
+    for file in files:
+        assert_as_prepared_singly([file, files[-1], file], contract)
 
 
 @given(st.integers(41, 300), st.integers(1, 255))
@@ -102,6 +106,13 @@ def test_only_new_photo_models_halve_a_jpeg_of_two_megapixels():
         for number in (1, 3, 4)
     )
     assert np.array_equal(stored, whole) and 0 < np.abs(new - whole).max() < 5 / 255
+
+
+@given(st.lists(st.sampled_from([1, 1.0009, 1.002, 2, 255, 256, -1, np.nan]), min_size=2, max_size=3), st.booleans())
+def test_each_image_of_floats_keeps_its_own_scale(peaks, are_whole):
+    images = [np.random.default_rng(0).random(GREY.shape, np.float32) * peak for peak in peaks]
+    is_together = assert_as_prepared_singly([image.round() if are_whole else image for image in images], GREY)
+    assert all(is_together) or set(peaks) != {1}
 
 
 @given(st.lists(arrays(st.sampled_from(["u1", "?", "u2"]), GREY.shape), min_size=2, max_size=4))

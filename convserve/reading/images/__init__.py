@@ -1,13 +1,8 @@
-"""Image files: their headers at once, and their pixels when a preprocessor asks.
-
-A plain PNG, which is one chunk of 8-bit pixels and nothing else, goes straight to Pillow's C decoder, since its
-Python chunk parser is 70% of a small image's time.
-"""
+"""Image files: their headers at once, and their pixels when a preprocessor asks."""
 
 import io
 import struct
 import warnings
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -24,8 +19,8 @@ from PIL import (
 )
 
 from convserve.errors import ConvserveError, InputError
-from convserve.items import Array, Item
-from convserve.reading.images import depths, jpeg, memory, tiff
+from convserve.items import Item
+from convserve.reading.images import depths, jpeg, memory, plain_png, tiff
 from convserve.reading.images.profiles import conversion_for, in_srgb, orientation, turned_like
 from convserve.reading.options import ReadOptions
 
@@ -62,10 +57,6 @@ DECODERS: dict[str, Decoder] = {
 ALWAYS_AS_VIEWED = ("HEIC", "AVIF")  # No stored model has answers to keep for these.
 DIM = 64  # Above this, of 255, the bits that are dropped are under 2% of the picture's range.
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".heic", ".heif", ".hif", ".avif")
-PNG_START = struct.Struct(">12x4sII5sII4s")  # This is IHDR, then the length and type of the next chunk.
-PNG_MODES = {b"\x08\x00\x00\x00\x00": "L", b"\x08\x02\x00\x00\x00": "RGB"}
-PNG_END = b"\x00\x00\x00\x00IEND\xaeB`\x82"
-PNG_DATA = slice(PNG_START.size, -16)
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # The limit max_pixels decides.
 
@@ -76,14 +67,14 @@ class ImageFile(NamedTuple):
     format: str
     content: bytes
     pixels: int
-    plain_png: tuple[str, tuple[int, int]] | None  # A plain PNG has its mode and size here.
+    plain_form: plain_png.Form | None
     is_deep: bool = False  # It may be decoded through floats, which take more memory.
     bytes_per_pixel: int = memory.PLAIN
 
 
 def read_image(format: str, content: bytes, item: Item, options: ReadOptions) -> list[Item]:
-    if plain := _plain_form(content):
-        (width, height), is_deep, bytes_each = plain[1], False, memory.PLAIN
+    if plain := plain_png.form_of(content):
+        (width, height), is_deep, bytes_each = plain.size, False, memory.PLAIN
     else:
         width, height, is_deep, bytes_each = _header(format, content, options)
     if width * height > options.limits.max_pixels:
@@ -99,7 +90,7 @@ def decode(file: ImageFile, least_side: int | None = None, mode: str = "RGB", *,
 
     Preprocessing 1 and 2 are not `as_viewed`: they take whatever numbers Pillow gives, where it gives any.
     """
-    if file.plain_png and (image := _decode_plain(*file.plain_png, file.content[PNG_DATA])):
+    if file.plain_form and (image := plain_png.decode(file.content, file.plain_form)):
         return image
     if file.format == "TIFF" and (layout := _layout_beyond_pillow(file.content, as_viewed)):
         with _reporting_damage("TIFF"):
@@ -141,23 +132,6 @@ def dim_planes(file: ImageFile, decoded: Image.Image) -> list[Image.Image] | Non
         planes[0].info["icc_profile"] = layout.tags.get(TiffImagePlugin.ICCPROFILE)
         conversion = conversion_for(planes[0])
     return [in_srgb(plane, conversion) for plane in planes]
-
-
-def decode_together(files: list[ImageFile], mode: str, size: tuple[int, int]) -> Array | None:
-    """Return [file, channel, height, width] for plain PNGs of one form, or None if one is damaged.
-
-    They are decoded as one tall image. Each gets a black row above it, as PNG's filters assume.
-    """
-    width, height = size
-    row = 1 + width * len(mode)
-    parts = [_inflated(file.content[PNG_DATA], row * height) for file in files]
-    if not all(parts):
-        return None
-    tall = _decode_plain(mode, (width, (1 + height) * len(files)), zlib.compress(bytes(row).join([b"", *parts]), 0))
-    if tall is None:
-        return None
-    pixels = np.frombuffer(tall.tobytes(), np.uint8).reshape(len(files), 1 + height, width, len(mode))
-    return pixels[:, 1:].transpose(0, 3, 1, 2)
 
 
 def loaded(image: Image.Image) -> Image.Image:
@@ -233,33 +207,3 @@ def _open(format: str, content: bytes) -> Image.Image:
         if content.startswith(b"\x89PNG\x1a"):
             hint = " Its line breaks are gone, as after curl -d: use curl -T or --data-binary."
         raise InputError(f"The {format} image is damaged ({str(error).strip()}).{hint}") from None
-
-
-def _plain_form(content: bytes) -> tuple[str, tuple[int, int]] | None:
-    if not content.endswith(PNG_END) or len(content) < PNG_START.size:
-        return None
-    first, width, height, layout, crc, length, second = PNG_START.unpack_from(content)
-    plain = (
-        (first, second) == (b"IHDR", b"IDAT")
-        and layout in PNG_MODES
-        and PNG_START.size + length + 16 == len(content)
-        and zlib.crc32(content[12:29]) == crc
-    )
-    return (PNG_MODES[layout], (width, height)) if plain and width and height else None
-
-
-def _inflated(data: bytes, size: int) -> bytes:
-    """The result is empty unless the stream is whole, and of that size."""
-    stream = zlib.decompressobj()
-    try:
-        rows = stream.decompress(data, size + 1)
-    except zlib.error:
-        return b""
-    return rows if stream.eof and len(rows) == size else b""
-
-
-def _decode_plain(mode: str, size: tuple[int, int], data: bytes) -> Image.Image | None:
-    try:
-        return Image.frombytes(mode, size, data, "zip", mode)
-    except ValueError:
-        return None

@@ -57,7 +57,8 @@ class EncodedSound:
     def __array__(self, *_: object, **__: object) -> Array:
         if form := _plain_form(self.content):
             steps = np.frombuffer(self.content, "<i2", offset=PLAIN_WAV.size).reshape(form.frames, form.channels)
-            scaled: Array = steps.T[self.picked] * np.float32(2**-15)
+            scaled: Array = steps.T[self.picked].astype(np.float32)  # Casting within the product is slower.
+            scaled *= np.float32(2**-15)
             return scaled
         with _opened(_Memory(self.content)) as sound:
             return np.concatenate([block for (block,) in _blocks(sound, self.picked)]).T
