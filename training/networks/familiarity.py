@@ -30,17 +30,21 @@ class Knowledge(Stored):
     is_one_class: bool = False
 
 
+def _lengths(vectors: Tensor, keepdim: bool = False) -> Tensor:
+    """ONNX Runtime vectorises these steps, but not its own norm, which is quicker only for a few values."""
+    return (vectors * vectors).sum(-1, keepdim=keepdim).sqrt()
+
+
 def surface_of(x: Tensor) -> Tensor:
     """Return each channel's size and roughness, which a network may well have learned to ignore."""
     values = x if x.ndim == 3 else x.reshape(-1, int(x.shape[1]), int(x.shape[2] * x.shape[3]))
-    return torch.cat([vector_norm(values, dim=2), vector_norm(values[..., 1:] - values[..., :-1], dim=2)], 1)
+    return torch.cat([_lengths(values), _lengths(values[..., 1:] - values[..., :-1])], 1)
 
 
 def detail_of(x: Tensor) -> Tensor:
     """Return a photo's roughness. Without any, it is blank, however much a backbone finds it like a smooth class."""
     rows = x[:, :, ::DETAIL_STRIDE]
-    detail: Tensor = vector_norm((rows[..., 1:] - rows[..., :-1]).flatten(1), dim=1, keepdim=True)
-    return detail
+    return _lengths((rows[..., 1:] - rows[..., :-1]).flatten(1), keepdim=True)
 
 
 SIZES: dict[Trait, Callable[[Tensor], Tensor]] = {"surface": surface_of, "detail": detail_of}
@@ -70,8 +74,7 @@ class Summary(nn.Module):
         if self.trait in SIZES:
             distances: Tensor = vector_norm(points - self.centres[classes], dim=1, keepdim=True)
             return distances
-        distances = vector_norm(points[:, None] - self.centres, dim=2)
-        return distances.amin(1, keepdim=True)
+        return _lengths(points[:, None] - self.centres).amin(1, keepdim=True)
 
     def coordinates(self, values: Tensor) -> Tensor:
         if int(values.shape[1]) > len(self.origin):
@@ -79,7 +82,7 @@ class Summary(nn.Module):
         if self.trait in SIZES:
             return (values + self.origin).log()
         if self.trait == "direction":
-            values = values / vector_norm(values, dim=1, keepdim=True).clamp(min=1e-12)
+            values = values / _lengths(values, keepdim=True).clamp(min=1e-12)
         return values - self.origin
 
 

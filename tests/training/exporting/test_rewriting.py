@@ -102,7 +102,8 @@ def test_an_unknown_graph_is_left_alone(unknown):
 
 
 @pytest.mark.parametrize(
-    ("arch", "shape"), [("spectrogram", (1, 16000)), ("spectrogram", (2, 4001)), ("spectrum", (3, 1024))]
+    ("arch", "shape"),
+    [("spectrogram", (1, 16000)), ("spectrogram", (2, 4001)), ("spectrum", (3, 1024)), ("spectrum", (1, 288))],
 )
 def test_a_spectral_front_end_needs_no_long_filters(arch, shape):
     plain, inputs, logits = graph_and_inputs(shape, arch=arch)

@@ -1,7 +1,8 @@
-"""A convolution whose filters are a windowed Fourier transform, as two small transforms in a fifth of the work.
+"""A convolution whose filters are a windowed Fourier transform, as two small transforms in a seventh of the work.
 
 With a frame of `rows` x `columns` steps, the first goes down each column, and the second along each row of the result.
 Row r then holds the frequencies r, r + rows, r + 2 x rows and so on, as in Cooley and Tukey's algorithm.
+A real signal needs only half of the rows, since the frequency f has the cosine of -f and the opposite of its sine.
 """
 
 import math
@@ -15,6 +16,7 @@ from .graph import Graph
 from .steps import Filters, UnsupportedError, read_filters, sample_shape, source
 
 SHORTEST_FRAME = 128
+COLUMNS = 16  # This is the width at which a matrix product is quickest.
 
 
 def rewrite_transform(model: ir.Model) -> None:
@@ -37,7 +39,7 @@ def _window(filters: Filters) -> Array:
     """The filters must be a cosine for each frequency and then a sine for each, all under one window."""
     count, channels, height, frame = filters.weights.shape
     is_plain = filters.padding == (0, 0) and filters.dilation == (1, 1) and not filters.bias.any()
-    if (count, channels, height) != (frame + 2, 1, 1) or frame < SHORTEST_FRAME or frame % 16 or not is_plain:
+    if (count, channels, height) != (frame + 2, 1, 1) or frame < SHORTEST_FRAME or frame % COLUMNS or not is_plain:
         raise UnsupportedError
     window: Array = filters.weights[0, 0, 0]
     waves = _waves(np.arange(count // 2), np.arange(frame), frame) * window
@@ -57,18 +59,20 @@ def _frames(graph: Graph, signal: ir.Value, frame: int, hop: int, times: int) ->
 
 def _spectra(graph: Graph, frames: ir.Value, frame: int, times: int) -> ir.Value:
     """Return [batch, cosines and then sines, time]."""
-    rows = 16 if frame >= 512 else 8
-    columns = frame // rows
-    each = columns // 2 + 1  # A row gives this many frequencies.
-    down = _waves(np.arange(rows), np.arange(rows), rows)
-    down = np.stack([down.real, down.imag], axis=1).reshape(2 * rows, rows)
-    along = _waves(np.add.outer(np.arange(rows), rows * np.arange(each)), np.arange(columns), frame).transpose(0, 2, 1)
-    along = np.block([[along.real, along.imag], [-along.imag, along.real]])
+    rows, columns = frame // COLUMNS, COLUMNS
+    kept = rows // 2 + 1
+    down = _waves(np.arange(kept), np.arange(rows), rows)
+    down = np.stack([down.real, down.imag], axis=1).reshape(2 * kept, rows)
+    frequencies = np.add.outer(np.arange(kept), rows * np.arange(columns))
+    along = _waves(frequencies, np.arange(columns), frame).transpose(0, 2, 1)
+    sign = np.where(frequencies > frame // 2, -1, 1)[:, None]
+    along = np.block([[along.real, sign * along.imag], [-along.imag, sign * along.real]])
 
     value = graph("MatMul", down, graph("Reshape", frames, [-1, rows, columns]))
-    value = graph("Transpose", graph("Reshape", value, [-1, times, rows, 2 * columns]), perm=[0, 2, 1, 3])
-    value = graph("MatMul", along.transpose(0, 2, 1), graph("Transpose", value, perm=[0, 1, 3, 2]))
-    place, row = np.divmod(np.arange(frame // 2 + 1), rows)
-    cosines = row * 2 * each + place
-    by_frequency = graph("Reshape", value, [-1, rows * 2 * each, times])
-    return graph("Gather", by_frequency, np.concatenate([cosines, cosines + each]), axis=1)
+    value = graph("Transpose", graph("Reshape", value, [-1, times, kept, 2 * columns]), perm=[0, 2, 1, 3])
+    value = graph("Transpose", graph("MatMul", value, along), perm=[0, 1, 3, 2])
+    wanted = np.arange(frame // 2 + 1)
+    place, row = np.divmod(np.where(wanted % rows < kept, wanted, frame - wanted), rows)
+    cosines = row * 2 * columns + place
+    by_frequency = graph("Reshape", value, [-1, kept * 2 * columns, times])
+    return graph("Gather", by_frequency, np.concatenate([cosines, cosines + columns]), axis=1)
