@@ -38,11 +38,12 @@ def test_a_stored_bundle_that_obeys_colour_profiles():
         assert_same(model.predict(store / file), expected)
 
 
-def test_a_stored_bundle_that_decodes_at_twice_its_size():
-    store = STORED / "format-1/preprocessing-4"
+@pytest.mark.parametrize(("number", "file"), [(4, "large.jpg"), (5, "drawing.png")])
+def test_stored_bundles_that_shrink_their_input_early(number, file):
+    store = STORED / f"format-1/preprocessing-{number}"
     model = convserve.load("image", store)
-    assert model.contract.preprocessing == 4
-    assert_same(model.predict(store / "large.jpg"), json.loads((store / "answers.json").read_text()))
+    assert model.contract.preprocessing == number
+    assert_same(model.predict(store / file), json.loads((store / "answers.json").read_text()))
 
 
 def test_a_stored_bundle_that_resamples_and_fills_gaps():

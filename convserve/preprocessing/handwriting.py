@@ -7,11 +7,12 @@ from convserve.errors import InputError
 from convserve.items import Array, Sample
 from convserve.preprocessing.image import ImagePreprocessor
 from convserve.preprocessing.morphology import padded, pieces, thicken
-from convserve.preprocessing.paper import FAINTEST, ink_and_noise
+from convserve.preprocessing.paper import FAINTEST, drawn_ink, ink_and_noise
 from convserve.store.contract import ImageContract
 
 DECODED_SIDE = 600
 WORKING_SIDE = 400  # a pen line in a phone photo still shows at this size
+SMALL_PAGE, KEPT_STROKE = 64, 6  # A larger drawing is shrunk until its strokes are about this wide.
 BOX = 20 / 28  # the share of the image that MNIST gives to the character
 STROKE = 0.115  # the least stroke width, as a share of the character's size
 SMALLEST, LARGEST_SOFT = 4, 40  # These are sizes of a character. In a larger one, uneven pressure shows.
@@ -26,7 +27,7 @@ class HandwritingPreprocessor(ImagePreprocessor):
     def _sized(self, image: Image.Image) -> Sample:
         if image.mode == "F":
             image = Image.fromarray((np.asarray(image) * 255 + 0.5).astype(np.uint8))
-        return normalise_handwriting(image, *self.shape[1:])
+        return normalise_handwriting(image, *self.shape[1:], shrinks_drawings=self._contract.preprocessing >= 5)
 
     def stacked(self, values: Array) -> Array | None:
         if values.dtype != np.uint8 or max(self._size) > LARGEST_SOFT:
@@ -44,10 +45,24 @@ class HandwritingPreprocessor(ImagePreprocessor):
             return None
 
 
-def normalise_handwriting(page: Image.Image, height: int, width: int) -> Sample:
+def normalise_handwriting(page: Image.Image, height: int, width: int, *, shrinks_drawings: bool = False) -> Sample:
     shrink = -(-max(page.size) // WORKING_SIDE)
-    ink = _find_ink(_pixels(page.reduce(shrink) if shrink > 1 else page, np.uint8))
-    return _placed(_crop_to_character(ink), height, width)
+    pixels = _pixels(page.reduce(shrink) if shrink > 1 else page, np.uint8)
+    ink = _of_a_bold_drawing(pixels) if shrinks_drawings and max(pixels.shape) > SMALL_PAGE else None
+    return _placed(_crop_to_character(_find_ink(pixels) if ink is None else ink), height, width)
+
+
+def _of_a_bold_drawing(page: Array) -> Array | None:
+    """Return its ink at a size that still leaves each stroke a few pixels. It has no paper or ruling to remove."""
+    if (ink := drawn_ink(page)) is None or ink.max() < FAINTEST:
+        return None
+    rows, columns = (lines.astype(np.int16) for lines in (ink[::4], ink.T[::4]))
+    edges = np.abs(rows[:, 1:] - rows[:, :-1]).sum() + np.abs(columns[:, 1:] - columns[:, :-1]).sum()
+    stroke = (rows.sum() + columns.sum()) / max(1, edges)
+    if (shrink := int(stroke / KEPT_STROKE)) < 2:
+        return None
+    small = _pixels(Image.fromarray(ink).reduce(shrink), np.uint8)
+    return small / np.float32(small.max())
 
 
 def _lone_strokes_on_black(pages: Array) -> dict[int, Array]:

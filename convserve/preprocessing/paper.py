@@ -22,8 +22,8 @@ def ink_and_noise(page: Array) -> tuple[Array, float]:
     """Return how far each pixel stands out from the paper around it, and the noise, both in grey levels."""
     if max(page.shape) <= 64 and not any(_border(page)):
         return page.astype(np.float32), 0.0  # small and on pure black: there is no paper to remove
-    reach, noise, usual = max(2, max(page.shape) // 7), _noise(page), _local_medians(page)
-    ink = None if noise else _off_a_canvas(page, usual, reach)
+    reach, noise, usual = _reach(page), _noise(page), _local_medians(page)
+    ink = None if noise else _off_a_canvas(page, usual)
     if ink is None:
         ink = _off_paper(page, usual, reach, noise)
     if _has_few_zeros(sampled := ink[::2, ::2], PAPER_SHARE):
@@ -31,6 +31,25 @@ def ink_and_noise(page: Array) -> tuple[Array, float]:
     if min(page.shape) >= RULED_SIDE:
         ink = _without_ruling(_without_ruling(ink).T).T
     return ink, noise
+
+
+def drawn_ink(page: Array) -> Array | None:
+    """Return the ink in grey levels if the page is strokes on its lightest or darkest tone, clear of the edges."""
+    border, tone = _border(page), int(page[0, 0])
+    if border.count(tone) < len(border):
+        return None
+    reach = _reach(page)
+    step = max(1, reach // 8)
+    steps_in_reach = ((2 * reach + 1) // step - 1) // 2
+    has_no_blot = dilate(page[::step, ::step] == tone, steps_in_reach, steps_in_reach).all()
+    if has_no_blot and tone == page.max():
+        return tone - page
+    return page - tone if has_no_blot and tone == page.min() else None
+
+
+def _reach(page: Array) -> int:
+    """A stroke is narrower than twice this."""
+    return max(2, int(max(page.shape)) // 7)
 
 
 def _border(page: Array) -> bytes:
@@ -66,17 +85,10 @@ def _has_few_zeros(ink: Array, share: float) -> bool:
     return bool(np.count_nonzero(ink == 0) < share * ink.size + 2)
 
 
-def _off_a_canvas(page: Array, usual: Array, reach: int) -> Array | None:
-    """Return what `_off_paper` would for a drawing, where its paper and its usual tone are certain to be one tone."""
-    border, tone = _border(page), int(page[0, 0])
-    if border.count(tone) < len(border) or (usual != tone).any():
-        return None
-    step = max(1, reach // 8)
-    steps_in_reach = ((2 * reach + 1) // step - 1) // 2
-    has_no_blot = dilate(page[::step, ::step] == tone, steps_in_reach, steps_in_reach).all()
-    if has_no_blot and tone == page.max():
-        return (tone - page).astype(np.float32)
-    return (page - tone).astype(np.float32) if has_no_blot and tone == page.min() else None
+def _off_a_canvas(page: Array, usual: Array) -> Array | None:
+    """Return what `_off_paper` would for a drawing, where its usual tone is certain to be the canvas's."""
+    ink = drawn_ink(page) if (usual == page[0, 0]).all() else None
+    return None if ink is None else ink.astype(np.float32)
 
 
 def _off_paper(page: Array, usual: Array, reach: int, noise: float) -> Array:

@@ -12,7 +12,7 @@ LengthFit = Literal["resample", "pad", "loudest"]
 Column = str | int
 """A name, or a position from 0 in a table that has no header."""
 RATE_TOLERANCE = 0.1  # Loggers drift and jitter by less than this.
-PREPROCESSING: Final = 4
+PREPROCESSING: Final = 5
 """New image models get this version."""
 
 
@@ -42,7 +42,8 @@ class Columns(Stored):
 class ImageContract(Stored):
     kind: Literal["image"] = "image"
     # From 2, a large JPEG is decoded at a fraction of its size. From 3, colour profiles and all depths are obeyed.
-    preprocessing: Literal[1, 2, 3, 4] = 1
+    # From 4, a large model decodes a JPEG smaller still. From 5, a bold drawing is shrunk before it is read.
+    preprocessing: Literal[1, 2, 3, 4, 5] = 1
     shape: tuple[Literal[1, 3], PositiveInt, PositiveInt]
     fit: ImageFit = "pad"
     # An image is scaled to this shorter side, or to this height and width, and then its centre is taken.

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageOps
-from support import SEVEN, best, encoded, tensor
+from support import GREY, SEVEN, best, encoded, tensor
 
 from convserve.errors import InputError
 from convserve.preprocessing import paper
@@ -44,6 +44,15 @@ def test_photos_scans_and_drawings(digits, digit):
     photo = photographed(drawn(digit, (1200, 1600), (350, 700), 5, 9))
     answers = digits.predict([photo, scan, canvas, ImageOps.invert(canvas), transparent, tight])
     assert list(map(best, answers)) == [digit] * 6
+
+
+@pytest.mark.parametrize("digit", STROKES)
+@pytest.mark.parametrize(("scale", "pen"), [(2.2, 3), (2.2, 20), (1, 24)])
+def test_only_new_models_shrink_a_bold_drawing_and_it_keeps_its_shape(digit, scale, pen):
+    page = encoded(drawn(digit, (280, 280), (60, 30), scale, pen))
+    stored, new = (tensor(page, GREY.model_copy(update={"handwriting": True, "preprocessing": n})) for n in (4, 5))
+    assert np.array_equal(stored, new) == (pen == 3)
+    assert np.corrcoef(stored.ravel(), new.ravel())[0, 1] > 0.8
 
 
 def test_polarity_and_position_do_not_matter(digits):
@@ -92,7 +101,7 @@ def test_a_drawing_is_read_as_paper_would_be(seed, tones, pen):
     ImageDraw.Draw(drawing).line((random.uniform(0.25, 0.75, (4, 2)) * drawing.size).ravel().tolist(), tones[1], pen)
     page, reach = np.asarray(drawing), max(drawing.size) // 7
     usual = paper._local_medians(page)
-    if (ink := paper._off_a_canvas(page, usual, reach)) is not None:
+    if (ink := paper._off_a_canvas(page, usual)) is not None:
         assert np.array_equal(ink, paper._off_paper(page, usual, reach, 0))
     else:
         assert pen > 8
