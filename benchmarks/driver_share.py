@@ -29,7 +29,9 @@ def family_seconds() -> float:
 def measured(job) -> dict[str, float]:
     everyone, driver = family_seconds(), time.process_time()
     job()
-    return {"driver": time.process_time() - driver, "all": family_seconds() - everyone}
+    driver = time.process_time() - driver
+    time.sleep(1)  # An actor that is just ending is counted nowhere.
+    return {"driver": driver, "all": family_seconds() - everyone}
 
 
 def on_ray(job, first_job, scratch: Path) -> dict[str, float]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from convserve.answers import TOP_K, Answer, Answers, as_detailed_reply, as_reply
 from convserve.cpus import cpu_budget
-from convserve.engines import Format, check_probe, open_engine
+from convserve.engines import Format, check_probe, joined, open_engine, quickest_batch
 from convserve.errors import InputError
 from convserve.explanation import check_count, explanations
 from convserve.items import Array, Item, Sample
@@ -43,7 +43,9 @@ class Predictor:
         self.limits = limits or Limits.for_own_files()
         self.options = ReadOptions.for_model(self.contract, self.labels, limits=self.limits, is_request=bool(limits))
         self.preprocessor = preprocessor_for(self.contract)
-        self.engine = open_engine(bundle, format, device, threads or min(cpu_budget(), 4))
+        threads = threads or min(cpu_budget(), 4)
+        self.engine = open_engine(bundle, format, device, threads)
+        self.batch_size = quickest_batch(self.engine, self.contract.shape, threads)
         check_probe(self.engine, bundle)
 
     def predict(self, x: Any, top_k: int = TOP_K, *, details: bool = False) -> Any:
@@ -100,10 +102,13 @@ class Predictor:
         return None if values is None else self.preprocessor.stacked(values)
 
     def run(self, samples: Sequence[Sample] | Array) -> Answers:
-        if 0 < len(samples) <= MAX_BATCH:
+        size = self.batch_size
+        if not len(samples):
+            return Answers.joined(self.bundle.manifest, [])
+        if len(samples) <= size:
             return Answers.of_outputs(self.engine(np.ascontiguousarray(samples)), self.bundle.manifest)
-        batches = [samples[start : start + MAX_BATCH] for start in range(0, len(samples), MAX_BATCH)]
-        return Answers.joined(self.bundle.manifest, list(map(self.run, batches)))
+        parts = [self.engine(np.ascontiguousarray(samples[at : at + size])) for at in range(0, len(samples), size)]
+        return Answers.of_outputs(joined(parts), self.bundle.manifest)
 
     def answer(self, items: Iterable[Item]) -> tuple[list[Item], Answers]:
         """Answer one request of any size. Each chunk's samples are let go once it has run."""
@@ -148,7 +153,7 @@ class Predictor:
         inputs = self.bundle.manifest.probe.inputs(self.contract.shape, MAX_BATCH)
 
         def seconds(size: int, runs: int) -> float:
-            return min(timeit.repeat(lambda: self.engine(inputs[:size]), number=1, repeat=runs))
+            return min(timeit.repeat(lambda: self.run(inputs[:size]), number=1, repeat=runs))
 
         seconds(1, 3)
         estimate = seconds(4, 2) * MAX_BATCH / 4

@@ -27,7 +27,7 @@ def test_large_requests_run_in_capped_batches(store):
     engine, sizes = model.engine, []
     model.engine = lambda batch: sizes.append(len(batch)) or engine(batch)
     answers = model.predict([SIGNAL] + [SIGNAL * 100] * 69)
-    assert sizes == [32, 32, 6]
+    assert sum(sizes) == 70 and max(sizes) == model.batch_size <= 64
     assert_same(answers[0], model.predict(WALKING))
 
 

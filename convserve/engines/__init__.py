@@ -15,8 +15,8 @@ from convserve.store.manifest import CPU_ONNX, ONNX, TORCHSCRIPT, Bundle
 Device = Literal["auto", "cpu", "cuda"]
 Format = Literal["auto", "onnx", "torchscript"]
 SMALL_SAMPLE = 3 * 64 * 64  # values
-VALUES_IN_CACHE = 1 << 16  # With more input at once, the activations fall out of a core's cache.
-FEWEST_AT_ONCE = 4  # With fewer samples, the weights are read too often.
+VALUES_IN_CACHE = 25_600  # With more input at once, the activations fall out of a core's cache.
+FEWEST_AT_ONCE, MOST_AT_ONCE = 4, 64  # With fewer samples, the weights are read too often.
 GPU_DEVICE_FILE = Path("/dev/nvidiactl")  # checked first, since importing torch takes seconds
 LOGITS = "logits"  # A model file's first output goes by this name, whatever the file calls it.
 PROBE_TOLERANCE = {"float32": 1e-3, "int8": 2e-2}  # Another CPU may round an int8 value the other way.
@@ -30,20 +30,28 @@ class Engine(Protocol):
 
 
 class InSmallBatches:
-    """Some imported graphs work at one batch size only, and large samples are quicker a few at a time."""
+    """Some imported graphs work at one batch size only."""
 
     def __init__(self, engine: Engine, size: int) -> None:
         self._engine, self._size, self.description = engine, size, engine.description
 
     def __call__(self, batch: Array) -> dict[str, Array]:
-        if len(batch) <= self._size:
-            return self._engine(batch)
-        parts = [self._engine(batch[at : at + self._size]) for at in range(0, len(batch), self._size)]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return joined([self._engine(batch[at : at + self._size]) for at in range(0, len(batch), self._size)])
+
+
+def joined(outputs: list[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([part[name] for part in outputs]) for name in outputs[0]}
 
 
 def within_limit(engine: Engine, bundle: Bundle) -> Engine:
     return InSmallBatches(engine, bundle.manifest.batch_limit) if bundle.manifest.batch_limit else engine
+
+
+def quickest_batch(engine: Engine, shape: tuple[int, ...], threads: int) -> int:
+    """Return how many samples a forward pass should take."""
+    if not engine.description.endswith("on cpu"):
+        return MAX_BATCH
+    return min(MOST_AT_ONCE, threads * max(FEWEST_AT_ONCE, VALUES_IN_CACHE // math.prod(shape)))
 
 
 def check_probe(engine: Engine, bundle: Bundle) -> None:
@@ -123,10 +131,8 @@ def open_engine(bundle: Bundle, format: Format, device: str, threads: int) -> En
         graph = bundle.read(ONNX)  # even if it will not run, so that no damage goes unnoticed
         if CPU_ONNX in bundle.manifest.files:
             graph = bundle.read(CPU_ONNX)
-        values = math.prod(bundle.manifest.input.shape)
-        engine = within_limit(OnnxEngine(graph, threads, is_small=values <= SMALL_SAMPLE), bundle)
-        at_once = threads * max(FEWEST_AT_ONCE, VALUES_IN_CACHE // values)
-        return InSmallBatches(engine, at_once) if at_once < MAX_BATCH else engine
+        is_small = math.prod(bundle.manifest.input.shape) <= SMALL_SAMPLE
+        return within_limit(OnnxEngine(graph, threads, is_small=is_small), bundle)
     if format != "torchscript":
         raise ConvserveError(f"Unknown format {format!r}. Use auto, onnx or torchscript.")
     if importlib.util.find_spec("torch") is None:

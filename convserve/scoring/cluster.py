@@ -19,9 +19,10 @@ from convserve.reading.tables.parts import Part
 from convserve.scoring.chunks import Chunker
 from convserve.scoring.processes import started_ahead
 from convserve.scoring.scorer import Scored, Scorer
-from convserve.scoring.work import is_within_reach
+from convserve.scoring.work import Chunk, is_within_reach
 
 BUFFERED_BYTES = 256 << 20  # how far reading may run ahead
+MOST_CHUNKS_IN_A_BLOCK, BLOCKS_PER_ACTOR = 16, 8
 ACTORS_PER_SURVEY = 2  # One task that counts lines keeps this many actors busy, even from a bucket.
 ACTORS_PER_GPU = 4  # each also decodes, which one core cannot do as fast as a GPU scores
 
@@ -51,7 +52,7 @@ def _scored(scorer: Scorer, chunker: Chunker, workers: int | None, *, sends_byte
     actors = workers or max(1, min(cpus, ACTORS_PER_GPU * gpus) if on_gpu else cpus)
     context = ray.data.DataContext.get_current().copy()
     context.enable_progress_bars = context.print_on_execution_start = False
-    context.target_max_block_size = 1  # a block for each chunk, or they would all go to one actor
+    context.target_max_block_size = 1  # a block for each row, or they would all go to one actor
     context.execution_options.preserve_order = True
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
         object_store_memory=BUFFERED_BYTES
@@ -73,11 +74,12 @@ def _scored(scorer: Scorer, chunker: Chunker, workers: int | None, *, sends_byte
             num_gpus=on_gpu / ACTORS_PER_GPU,
         )
         for expected, row in enumerate(results.iter_rows()):
-            if isinstance(result := pickle.loads(row["work"]), Exception):
-                raise result
             if row["index"] != expected:
                 raise ConvserveError("Ray lost or repeated a part of the input. The same command resumes the job.")
-            yield result
+            for result in pickle.loads(row["work"]):
+                if isinstance(result, Exception):
+                    raise result
+                yield result
 
 
 class _Chunks(ray.data.Datasource):  # type: ignore[misc]
@@ -94,14 +96,24 @@ class _Chunks(ray.data.Datasource):  # type: ignore[misc]
         return [ray.data.ReadTask(self._blocks, unknown)]
 
     def _blocks(self) -> Iterator[Any]:
-        index = 0
+        """Each block costs Ray's driver milliseconds, so it takes as many chunks of images as the job can spare."""
+        most = min(MOST_CHUNKS_IN_A_BLOCK, self._chunker.listing.groups // (BLOCKS_PER_ACTOR * self._actors))
+        index, block = 0, []
+        for work in self._work():
+            block.append(work)
+            is_light = isinstance(work, Chunk) and work.group and work.group.are_images
+            if len(block) >= most or not is_light:
+                yield pyarrow.table({"index": [index], "work": [pickle.dumps(block)]})
+                index, block = index + 1, []
+        if block:
+            yield pyarrow.table({"index": [index], "work": [pickle.dumps(block)]})
+
+    def _work(self) -> Iterator[Chunk | Exception]:
         try:
             for chunk in self._chunker.chunks(self._share_out):
-                work = chunk.with_its_bytes(self._source, self._chunker.options) if self._sends_bytes else chunk
-                yield pyarrow.table({"index": [index], "work": [pickle.dumps(work)]})
-                index += 1
-        except (ConvserveError, OSError) as error:  # as a row, so that the user gets it without Ray's wrapping
-            yield pyarrow.table({"index": [index], "work": [pickle.dumps(error)]})
+                yield chunk.with_its_bytes(self._source, self._chunker.options) if self._sends_bytes else chunk
+        except (ConvserveError, OSError) as error:  # It goes as a row, so that the user gets it without Ray's wrapping.
+            yield error
 
     def _share_out(self, file: File, parts: Iterable[Part]) -> Iterator[Any]:
         if self._sends_bytes and not file.is_remote:
@@ -128,12 +140,12 @@ class _Scoring:
         self._scorer = scorer
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        work = pickle.loads(row["work"])
+        return {"index": row["index"], "work": pickle.dumps(list(map(self._result, pickle.loads(row["work"]))))}
+
+    def _result(self, work: Chunk | Exception) -> Scored | Exception:
+        if isinstance(work, Exception):
+            return work
         try:
-            if isinstance(work, Exception):
-                result: Scored | Exception = work
-            else:
-                result = self._scorer(work) if work.is_within_reach(self._scorer.source) else _OutOfReachError()
+            return self._scorer(work) if work.is_within_reach(self._scorer.source) else _OutOfReachError()
         except ConvserveError as error:
-            result = error
-        return {"index": row["index"], "work": pickle.dumps(result)}
+            return error
