@@ -72,6 +72,8 @@ class Choice:
             )
             self._console.print(verdict.describe())
             self.options = self.options.model_copy(update={"arch": verdict.arch})
+        if self.options.arch == "cnn1d" and not self.options.lr and "optimizer" not in self.options.model_fields_set:
+            self.options = self.options.model_copy(update={"optimizer": "muon"})
 
     def _default_to_follow(self, store: Store, name: str) -> Bundle | None:
         with suppress(ConvserveError):

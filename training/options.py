@@ -22,7 +22,9 @@ ActivationName = Literal[
     "tanhshrink", "softsign", "softplus", "softmin", "softmax", "softshrink", "log_softmax", "tanh", "sigmoid",
 ]  # fmt: skip
 PoolName = Literal["max", "average", "lp", "adaptive_max", "adaptive_average"]
-OptimiserName = Literal["sgd", "asgd", "adagrad", "adadelta", "rmsprop", "adam", "adamw", "adamax", "lbfgs", "rprop"]
+OptimiserName = Literal[
+    "sgd", "asgd", "adagrad", "adadelta", "rmsprop", "adam", "adamw", "adamax", "muon", "lbfgs", "rprop"
+]
 CHOICES = {"activation": ActivationName, "pool": PoolName, "optimizer": OptimiserName}
 LARGEST_SIDE = 512
 
@@ -59,7 +61,7 @@ class Options(BaseModel):
     pool: Annotated[PoolName | None, AS_TYPED, LAYERS] = None
     """Default: average in cnn1d, otherwise max."""
     optimizer: Annotated[OptimiserName, AS_TYPED, Parameter(alias="--optimiser"), LEARNING] = "adamw"
-    """How the weights are updated."""
+    """How the weights are updated. Unless this or --lr is given, cnn1d takes muon."""
     lr: Annotated[Annotated[float, Field(gt=0)] | None, LEARNING] = None
     """The peak learning rate. Default: one that suits the optimiser."""
     batch_size: Annotated[Annotated[int, Field(ge=2)] | None, LEARNING] = None

@@ -25,11 +25,11 @@ from .familiarity import Evidence, unseen_distances
 from .judgement import HELD_OUT_PART, SHORT_RUNS, Judgement, Learned
 from .loop import Inputs, Trainer, diverged, image_lesson, logits_of, peak_rate
 from .monitor import watch
+from .optimisers import OPTIMISERS
 from .signals import signal_trainer
 
 SAVE_EVERY_SECONDS = 2
 SHORT_RUNS_SHARE = 1 / 2  # Together they take this much of the main run's steps.
-LEAST_SHORT_STEPS = 100  # A shorter run says little about the main one.
 QUICK_VALUES = 32 * 32  # Steps on samples of this size are so quick that the short runs may outlast the main one.
 CHECKED_SAMPLES = 512
 
@@ -101,7 +101,7 @@ class Descent:
         folds, steps = len(self._split.judged_folds), main.epochs * main.batches
         if not folds:
             return None
-        short = max(round(SHORT_RUNS_SHARE * steps / folds), LEAST_SHORT_STEPS, main.batches)
+        short = max(round(SHORT_RUNS_SHARE * steps / folds), OPTIMISERS[options.optimizer].least_steps, main.batches)
         are_steps_quick = math.prod(self._data.contract.shape) <= QUICK_VALUES and not options.epochs
         return short if short * folds <= steps or (are_steps_quick and 2 * short <= steps) else None
 

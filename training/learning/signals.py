@@ -19,6 +19,7 @@ from ..options import Options
 from .loop import Inputs, Lesson, Trainer, logits_of
 
 WAVEFORM_STEPS = 1500
+FEWEST_MUON_STEPS, MUON_STEPS_PER_ROOT = 300, 35  # It learns a small set in fewer, by the root of the samples.
 SPECTROGRAM_STEPS = 1500
 JUDGED_FOR_PROFILE = 500
 
@@ -73,4 +74,6 @@ def _on_waveforms(network: Network, x: Inputs, data: Dataset, indices: Array, op
         return sensor.vary(warp_signals(signals))
 
     steps = round(WAVEFORM_STEPS * min(1, (512 / x.shape[-1]) ** 0.5))
+    if options.optimizer == "muon":
+        steps = min(steps, max(FEWEST_MUON_STEPS, round(MUON_STEPS_PER_ROOT * math.sqrt(len(x)))))
     return Lesson(network.for_training(), draw, steps, draws_pictures=False)

@@ -11,6 +11,7 @@ from convserve.training.learning.optimisers import OPTIMISERS
 from convserve.training.networks.layers import ACTIVATIONS, Pool, build
 from convserve.training.networks.presets import PRESETS, design
 from convserve.training.options import CHOICES, Options, PoolName, PresetName
+from support import SAMPLES
 
 import convserve
 from convserve.errors import InputError
@@ -88,6 +89,13 @@ def test_a_small_input_is_explained_layer_by_layer():
         InputError, match=r"(?s)input: \[1, 12, 12\].*max pool 2: \[20, 4, 4\].*kernel 5.*nothing is left"
     ):
         network((1, 12, 12), arch="lenet")
+
+
+@pytest.mark.parametrize(("given", "used"), [({}, "muon"), ({"lr": 0.01}, "adamw"), ({"optimizer": "adamw"}, "adamw")])
+def test_cnn1d_takes_muon_unless_a_flag_was_meant_for_another(given, used, tmp_path):
+    where = {"store": tmp_path, "runs": tmp_path / "runs", "quiet": True}
+    result = train(SAMPLES / "BasicMotions_TRAIN.ts", "m", arch="cnn1d", epochs=2, **given, **where)
+    assert result.publication.bundle.manifest.training["optimizer"] == used
 
 
 def test_recipes(tmp_path):
