@@ -1,6 +1,6 @@
 # Targets: serve (the default), sagemaker, vertex, trainer, torchserve and cuda.
-# BASE is any Debian image with Python 3.11 to 3.13, or 3.14 for the first three.
-ARG BASE=docker.io/library/python:3.12-slim-bookworm
+# BASE is any Debian image with Python 3.14.
+ARG BASE=docker.io/library/python:3.14-slim-bookworm
 
 FROM ${BASE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1

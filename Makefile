@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: demo test lint bench gpu soak
@@ -30,9 +30,15 @@ soak: .venv/.bench
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # KServe's client and MLServer pin older releases of other packages, so each has an environment of its own.
-.tools/%/.installed:
+# The client declares Python 3.13 at most, but runs on 3.14. MLServer does not, so it gets conda-forge's 3.12.
+.tools/kserve/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $* $(if $(filter mlserver,$*),onnxruntime)
+	$(@D)/bin/pip install --quiet --ignore-requires-python --only-binary :all: 'kserve>=0.21'
+	touch $@
+
+.tools/mlserver/.installed:
+	micromamba create --quiet --yes --prefix $(@D) --channel conda-forge python=3.12 pip
+	$(@D)/bin/pip install --quiet mlserver onnxruntime
 	touch $@
 
 # One stamp per extra, so that each target installs only what it needs, and only once.

@@ -1,7 +1,7 @@
 """An engine's outputs as answers. They stay objects until a protocol writes them."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from convserve.items import Array, Item
 from convserve.store.manifest import Manifest
 
 TOP_K = 5
-Ranking: TypeAlias = dict[str, float]
+type Ranking = dict[str, float]
 
 
 def softmax(logits: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from convserve.errors import InputError
 from convserve.store.contract import Columns
 
-Array: TypeAlias = NDArray[Any]
-Sample: TypeAlias = NDArray[np.float32]
+type Array = NDArray[Any]
+type Sample = NDArray[np.float32]
 """A tensor of exactly the model's shape."""
 
 
@@ -26,7 +26,7 @@ class File(NamedTuple):
     labels: "File | None" = None  # An IDX file's labels lie in another file beside it.
 
 
-Status: TypeAlias = tuple[int, object, str]
+type Status = tuple[int, object, str]
 """A file's size, stamp and path. A listing of millions holds these, which cost far less than a `File` each."""
 
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 import orjson
@@ -22,7 +22,7 @@ from convserve.store.manifest import Bundle
 from .envelope import http_headers, payload_of
 
 Payload = bytes | list[bytes]
-Prepared: TypeAlias = "Sample | InputError | list[Prepared]"
+type Prepared = Sample | InputError | list[Prepared]
 """It is nested as the reply will be. An error stands in the place of a window that failed."""
 log = logging.getLogger(__name__)
 

@@ -40,7 +40,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 GUIDES = ("docs/guides/photos.md", "docs/guides/recordings.md")
 WALKED_ELSEWHERE = ("docs/moving-from-torchserve.md", *GUIDES, "docs/torchserve.md", "docs/next-version.md")
 NOT_RUN_HERE = {
-    r"python3 -m venv |pip |make |\.ci/run|python -m benchmarks|tensorboard ": "is another program",
+    r"python3\.14 -m venv |pip |make |\.ci/run|python -m benchmarks|tensorboard ": "is another program",
     r"(\w+=\S+ )*(docker|kubectl) |curl .*Bearer secret": "needs containers",
     r".* mnist |.* --one-class": "downloads",
     r".* --ray |convserve torchserve|convserve import (?!lenet)": "has tests of its own",

@@ -2,16 +2,14 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import track
 
 SECONDS_BETWEEN_LINES = 5
-T = TypeVar("T")
 
 
-def tracked(steps: Iterable[T], total: int, doing: str, console: Console) -> Iterator[T]:
+def tracked[T](steps: Iterable[T], total: int, doing: str, console: Console) -> Iterator[T]:
     """Show a bar on a terminal, and a line now and then in a log."""
     if console.is_terminal:
         yield from track(steps, doing, total, console=console, transient=True)

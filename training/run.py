@@ -157,7 +157,8 @@ class Run:
         parameters = sum(parameter.numel() for parameter in self._network.parameters())
         self._console.print(f"Training {self._state.training['arch']} ({parameters:,} parameters) on {self._device}.")
         self._network, self._trained_on, judgement, epochs, self._evidence = self._learned()
-        label_counts = dict(zip(self._data.labels, np.bincount(self._data.targets).tolist(), strict=True))
+        counts = np.bincount(self._data.targets).tolist()
+        label_counts: dict[str, Any] = dict(zip(self._data.labels, counts, strict=True))
         self._state.training.update(
             samples=len(self._trained_on), epochs=epochs, label_counts=label_counts, validation_samples=0
         )

@@ -42,7 +42,7 @@ class TorchScriptEngine:
         torch.set_num_threads(threads)
         self.description = f"TorchScript on {device}"
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*(torch.jit.*deprecated|Synchronization debug mode)")
+            warnings.filterwarnings("ignore", message="`torch.jit.*(deprecated|not supported)")
             loaded = torch.jit.load(io.BytesIO(model), map_location=self._device).eval()  # type: ignore[no-untyped-call]
             self._module = loaded if device == "cpu" else _without_tf32(loaded)
             if device != "cpu" and shape:

@@ -58,11 +58,12 @@ def _of_a_bold_drawing(page: Array) -> Array | None:
         return None
     rows, columns = (lines.astype(np.int16) for lines in (ink[::4], ink.T[::4]))
     edges = np.abs(rows[:, 1:] - rows[:, :-1]).sum() + np.abs(columns[:, 1:] - columns[:, :-1]).sum()
-    stroke = (rows.sum() + columns.sum()) / max(1, edges)
+    stroke = float(rows.sum() + columns.sum()) / max(1, int(edges))
     if (shrink := int(stroke / KEPT_STROKE)) < 2:
         return None
     small = _pixels(Image.fromarray(ink).reduce(shrink), np.uint8)
-    return small / np.float32(small.max())
+    strengths: Array = small / np.float32(small.max())
+    return strengths
 
 
 def _lone_strokes_on_black(pages: Array) -> dict[int, Array]:

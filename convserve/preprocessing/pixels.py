@@ -43,7 +43,8 @@ def upright_and_opaque(image: Image.Image, mode: str, background: str) -> Image.
 def unit_pixels(pixels: Array) -> Sample:
     """Scale the pixels of one image to 0-1."""
     if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
-        return np.divide(pixels, np.float32(256**pixels.itemsize - 1), order="C")
+        scaled: Sample = np.divide(pixels, np.float32(256**pixels.itemsize - 1), order="C")
+        return scaled
     if (levels := unit_levels(pixels)) is not None:
         return levels
     if not np.isfinite(pixels).all():

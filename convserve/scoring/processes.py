@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from convserve.errors import ConvserveError
 
@@ -29,7 +29,6 @@ if TYPE_CHECKING:  # The job waits while each fresh worker in turn imports this 
 AHEAD = 4  # Each worker is given this many chunks before the first result is awaited.
 SMALL_JOB_BYTES = 1 << 18
 THREADS = Path("/proc/self/task")
-T = TypeVar("T")
 
 _work: Callable[[Chunk], Any]  # Each worker sets it once.
 
@@ -47,7 +46,7 @@ def scoring_here(scorer: Scorer, chunker: Chunker, workers: int) -> Iterator[Ite
             yield (scorer.finish(*prepared) for prepared in pool.results(chunker.chunks(None)))
 
 
-def started_ahead(tasks: Iterator[T], count: int) -> Iterator[T]:
+def started_ahead[T](tasks: Iterator[T], count: int) -> Iterator[T]:
     """Yield each task once `count` of them, from it on, have been started."""
     started = deque(islice(tasks, count - 1))
     for task in tasks:

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from convserve.errors import UnavailableError
 from convserve.limits import MAX_BATCH, MIB
@@ -53,7 +53,6 @@ class Model(Protocol):
 
 
 Job = tuple[Payload, Callable[[Any], None]]
-Results = TypeVar("Results")
 
 
 class Lane:
@@ -226,7 +225,7 @@ class Batcher:
                     lane.waiting.append(job)
 
 
-def _run(run: Callable[[list[Any]], Results], jobs: list[Job]) -> Results | list[Exception]:
+def _run[Results](run: Callable[[list[Any]], Results], jobs: list[Job]) -> Results | list[Exception]:
     payloads, now = [payload for payload, _ in jobs], perf_counter()
     for payload in payloads:
         payload.started = now

@@ -5,13 +5,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from convserve.errors import UnavailableError
 
 STUCK_SECONDS = 10  # After this long, nothing more waits behind a read.
 LONGEST_READ_SECONDS = 45  # It is below the minute in which a worker must answer the supervisor.
-T = TypeVar("T")
 
 
 class StillReadingError(UnavailableError):
@@ -31,7 +30,7 @@ class StoreReads:
     def is_stuck(self, name: str) -> bool:
         return self.is_busy(name) and monotonic() - self._running[name][1] >= STUCK_SECONDS
 
-    async def run(self, name: str, read: Callable[[], T]) -> T:
+    async def run[T](self, name: str, read: Callable[[], T]) -> T:
         while self.is_busy(name):
             if self.is_stuck(name):
                 raise StillReadingError(name)
@@ -42,7 +41,7 @@ class StoreReads:
             raise StillReadingError(name)
         return reading.result()
 
-    def start(self, name: str, read: Callable[[], T]) -> asyncio.Future[T]:
+    def start[T](self, name: str, read: Callable[[], T]) -> asyncio.Future[T]:
         """The thread is a daemon, since a pool's would keep the process from ending while it blocks."""
         outcome: Future[T] = Future()
 

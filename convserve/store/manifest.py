@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,6 @@ WEIGHTS = "weights.safetensors"
 FINGERPRINTS = "fingerprints.bin"
 EXAMPLES = "examples.json"
 NORMAL, UNUSUAL = "normal", "unusual"  # the labels of a one-class model
-
-S = TypeVar("S", bound=Stored)
 
 
 class Probe(Stored):
@@ -59,14 +57,14 @@ def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def read_stored(kind: type[S], path: Path) -> S:
+def read_stored[S: Stored](kind: type[S], path: Path) -> S:
     try:
         return parse_stored(kind, path.read_bytes(), str(path))
     except OSError as error:
         raise BundleError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def parse_stored(kind: type[S], content: bytes, path: str) -> S:
+def parse_stored[S: Stored](kind: type[S], content: bytes, path: str) -> S:
     try:
         return kind.model_validate_json(content)
     except ValidationError as error:

@@ -34,9 +34,14 @@ HEADERS = {
 ODD_CELLS = ["", " ", "1e999", "1e20", "9" * 30, "+1", ".5", "01", "1 2", "1,2", "nan", "-", "e", "\r", "\n", "1\t"]
 
 
+def spelled(value):
+    """A window may have an error in the place of its sample."""
+    return list(map(spelled, value)) if isinstance(value, list) else repr(np.asarray(value).tolist())
+
+
 def outcome(body, contract):
     try:
-        return repr(np.asarray(tensor(body, contract, labels=("0", "1"))).tolist())
+        return spelled(tensor(body, contract, labels=("0", "1")))
     except InputError as error:
         return str(error)
 

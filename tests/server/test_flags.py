@@ -85,7 +85,7 @@ def test_format(store):
 def test_device_cuda_fails_rather_than_fall_back(store):
     flags = ["--store", str(store), "--port", str(free_ports()), "--device", "cuda", "--format", "onnx"]
     done = subprocess.run([*CONVSERVE, "serve", *flags], capture_output=True, text=True, timeout=100)
-    assert done.returncode == 1 and "cannot use CUDA" in done.stderr
+    assert done.returncode == 1 and "CUDA was asked for" in done.stderr
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this machine has no IPv6")

@@ -73,7 +73,7 @@ def test_two_groups_are_enough_to_choose_a_spectrum(tmp_path):
 
 def test_a_small_set_is_cross_validated_by_short_runs_and_calibrated(tmp_path, monkeypatch):
     """Of the labels, a quarter are noise, which the network learns by heart."""
-    monkeypatch.setattr(descent, "LEAST_SHORT_STEPS", 40)
+    monkeypatch.setitem(descent.OPTIMISERS, "adamw", descent.OPTIMISERS["adamw"]._replace(least_steps=40))
     for name, count in (("test", 600), ("train", 60)):
         random, y = np.random.default_rng(count), np.arange(count) % 2
         shown = np.where(random.random(count) < 0.25, 1 - y, y)

@@ -97,7 +97,8 @@ def _image_contract(judged: list[Value], columns: Columns | None, options: Optio
     if not sizes:
         _pixels(judged[0], options)
         raise InputError("No sample is an image.")
-    height, width = own_sides = tuple(np.median(sizes, axis=0))
+    height, width = map(float, np.median(sizes, axis=0))
+    own_sides = height, width
     if are_files := isinstance(judged[0], ImageFile):
         scale = min(1, DEFAULT_SIDE_CAP / max(height, width))
         height, width = (28, 28) if options.handwriting else (height * scale, width * scale)

@@ -16,7 +16,7 @@ MOST = 12
 def examples_of(data: Dataset) -> bytes:
     """Write the first sample of each class as request bodies would hold them."""
     examples = []
-    for index in np.unique(data.targets, return_index=True)[1][:MOST]:
+    for index in np.unique(data.targets, return_index=True)[1][:MOST].tolist():
         sample, label = np.ascontiguousarray(data.samples[index]), data.labels[data.targets[index]]
         if data.contract.kind == "image":
             as_image(sample).save(png := io.BytesIO(), "PNG")

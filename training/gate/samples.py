@@ -68,7 +68,8 @@ class HeldOut:
 
     @property
     def labels(self) -> Array:
-        return np.array(self.data.labels)[self.data.targets[self.indices]]
+        labels: Array = np.array(self.data.labels)[self.data.targets[self.indices]]
+        return labels
 
     @property
     def is_right(self) -> Array:

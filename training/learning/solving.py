@@ -78,6 +78,6 @@ def solve(network: Network, data: Dataset, split: Split, options: Options) -> Le
     network.head.weight[:] = weight / fit.temperature
     network.head.bias[:] = bias / fit.temperature + class_bias(data.targets)
     judged = np.flatnonzero(split.is_judged[indices])
-    logits = fit.logits[judged] / fit.temperature + class_bias(data.targets)
+    logits = fit.logits[torch.from_numpy(judged)] / fit.temperature + class_bias(data.targets)
     judgement = Judgement(indices[judged], logits, CROSS_VALIDATION, fit.temperature) if len(judged) else None
     return Learned(network, everything, judgement)

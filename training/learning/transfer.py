@@ -101,7 +101,7 @@ class Transfer:
             return tuned
         self._set_head(frozen, *head_of_all, attempt.temperature)
         judged = np.flatnonzero(self._split.is_judged)
-        logits = attempt.logits[judged] / attempt.temperature + class_bias(self._data.targets)
+        logits = attempt.logits[torch.from_numpy(judged)] / attempt.temperature + class_bias(self._data.targets)
         judgement = Judgement(judged, logits, CROSS_VALIDATION, attempt.temperature) if len(judged) else None
         return Learned(frozen, np.arange(len(self._data.items)), judgement, evidence=evidence)
 

@@ -5,7 +5,6 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
-from typing import TypeVar
 
 from convserve.errors import LayoutError, some
 from convserve.items import Item
@@ -17,7 +16,6 @@ from convserve.reading.options import ReadOptions
 from convserve.reading.tables.names import words
 
 FOLD = re.compile(r"(fold|part|batch|split|set|shard|chunk)_?\d+")
-T = TypeVar("T")
 
 Entries = dict[str, list[Item]]
 """The files under each name in one folder. A subfolder's name ends in a slash."""
@@ -43,7 +41,7 @@ def _with_label(file: Item, label: str | None) -> Item:
     return file
 
 
-def samples_among(files: Iterable[T], id_of: Callable[[T], str]) -> Iterator[T]:
+def samples_among[T](files: Iterable[T], id_of: Callable[[T], str]) -> Iterator[T]:
     """Leave out lists of labels, and the other splits beside IDX test images."""
     with_test_images = None  # This is the last folder that had them. By name, they come before the other splits.
     for file in files:

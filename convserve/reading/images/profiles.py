@@ -39,7 +39,8 @@ class Conversion(NamedTuple):
 
     def of_levels(self, levels: Array) -> Array:
         """Apply the tone curve alone to values from 0 to 1, keeping their depth."""
-        return np.interp(levels, RAMP / 255, self.greys / 255).astype(np.float32)
+        toned: Array = np.interp(levels, RAMP / 255, self.greys / 255)
+        return toned.astype(np.float32)
 
 
 def conversion_for(image: Image.Image, content: bytes = b"") -> Conversion | None:
@@ -200,7 +201,8 @@ def _pq_light(levels: Array) -> Array:
 
 def _hlg_light(levels: Array) -> Array:
     scene = np.where(levels <= 0.5, levels**2 / 3, (np.exp((levels - 0.55991073) / 0.17883277) + 0.28466892) / 12)
-    return 1000 * scene**1.2 / PAPER_WHITE_NITS
+    light: Array = 1000 * scene**1.2 / PAPER_WHITE_NITS
+    return light
 
 
 CURVES: dict[str, Callable[[Array], Array]] = {"sRGB": _srgb_light, "PQ": _pq_light, "HLG": _hlg_light}

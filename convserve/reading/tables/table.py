@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,7 +15,6 @@ from convserve.reading.tables.cells import UNDECODABLE, numbers
 BLOCK_CELLS = 200_000
 MAX_COLUMNS = 1_000_000
 QUOTED_CELLS = 1000  # This many unreadable cells are kept for messages.
-T = TypeVar("T")
 
 
 class NoRowsError(InputError):
@@ -168,7 +166,7 @@ class Places:
 
 
 @contextmanager
-def up_to_damage(lines: Iterator[T]) -> Iterator[Iterator[T]]:
+def up_to_damage[T](lines: Iterator[T]) -> Iterator[Iterator[T]]:
     """Where a compressed file breaks off, the lines end. The error comes after those before it have been used."""
     damage: list[Exception] = []
 

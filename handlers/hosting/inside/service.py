@@ -28,7 +28,7 @@ class Headers(dict[str, Any]):
         return super().__contains__(name) or super().__contains__(str(name).lower())
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401 (This is get itself.)
+        return self[name] if name in self else default
 
 
 class NoStream:

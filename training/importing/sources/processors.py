@@ -32,7 +32,8 @@ def preparation_of(processor: Any, channels: int) -> Preparation:
         raise InputError(f"The model's {type(processor).__name__} does not give it a picture, but patches.")
 
     def colour(*levels: int) -> Array:
-        return processed(np.full((64, 64, channels), levels, np.uint8))[:, shape[1] // 2, shape[2] // 2]
+        middle: Array = processed(np.full((64, 64, channels), levels, np.uint8))[:, shape[1] // 2, shape[2] // 2]
+        return middle
 
     black, white = colour(0), colour(255)
     std, mean = 1 / (white - black), -black / (white - black)
