@@ -22,8 +22,8 @@ class Speed(NamedTuple):
 
     @property
     def cost(self) -> float:
-        """A gain in throughput is worth the same share lost in latency."""
-        return math.sqrt(self.alone * self.batched)
+        """A batch counts twice, since the model is about twice the share of a request's time there as alone."""
+        return math.cbrt(self.alone * self.batched**2)
 
 
 def time_graphs(graphs: list[bytes], inputs: Array) -> list[Speed]:
