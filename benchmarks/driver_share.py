@@ -20,18 +20,16 @@ from convserve.scoring.job import score
 from convserve.scoring.ray_session import ray_session
 
 
-def family_seconds() -> float:
-    """A process that has ended counts among its parent's children."""
-    own = psutil.Process()
-    return sum(sum(member.cpu_times()[:4]) for member in [own, *own.children(recursive=True)])
+def machine_seconds() -> float:
+    """Ray's actors are counted among nobody's children once they end, so nothing else may run on the machine."""
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
 
 
 def measured(job) -> dict[str, float]:
-    everyone, driver = family_seconds(), time.process_time()
+    everyone, driver = machine_seconds(), time.process_time()
     job()
-    driver = time.process_time() - driver
-    time.sleep(1)  # An actor that is just ending is counted nowhere.
-    return {"driver": driver, "all": family_seconds() - everyone}
+    return {"driver": time.process_time() - driver, "all": machine_seconds() - everyone}
 
 
 def on_ray(job, first_job, scratch: Path) -> dict[str, float]:

@@ -92,6 +92,8 @@ def main() -> None:
         (home / "body").write_bytes(struct.pack(">BI", 0, len(content)) + content)
         for name, start in servers.items():
             stack.enter_context(start(Path(tempfile.mkdtemp(dir=home)), ports[name]))
+        for port in ports.values():  # A server that is still starting would take time from the first round.
+            check_answer(port, content, expected)
         for _ in range(arguments.rounds):
             for name, port in ports.items():
                 check_answer(port, content, expected)

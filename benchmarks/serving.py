@@ -109,6 +109,7 @@ def servers(home: Path, model: str):
                 port = next(PORTS)
                 command = [HERE / "peers.py", peer, STORE / model / "1", batch, "--port", port]
                 command += ["--address", "127.0.0.1", "--log-level", "error", "--path", home / f"mosec{port}"]
+                command += ["--timeout", 600_000]  # Its clock runs on while it is frozen.
                 url = f"http://127.0.0.1:{port}/inference"
                 yield command, home, [Target(model, NAMES.get(peer, peer), url, batch > 1)]
 

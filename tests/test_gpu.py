@@ -5,12 +5,13 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnxruntime
 import pytest
 import requests
+import soundfile
 import torch
 from convserve.training import import_model, train
-from support import SAMPLES, SEVEN, WALKING, assert_same, eventually, republish, require, rows_of, running
+from PIL import Image
+from support import SAMPLES, SEVEN, WALKING, assert_same, best, eventually, republish, require, rows_of, running
 
 import convserve
 
@@ -63,15 +64,8 @@ def test_a_model_that_cannot_be_recorded_still_runs_and_says_so(store, tmp_path)
     assert torch.rand(3, device="cuda").isfinite().all()
 
 
-def test_onnx_uses_the_gpu_or_says_that_it_cannot(store):
-    automatic = convserve.load("digits", store, format="onnx")
-    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-        assert automatic.engine.description == "ONNX Runtime on cuda"
-        assert_same(automatic.predict(SEVEN), convserve.load("digits", store, device="cpu").predict(SEVEN))
-    else:
-        assert automatic.engine.description == "ONNX Runtime on cpu"
-        with pytest.raises(convserve.ConvserveError, match="onnxruntime-gpu"):
-            convserve.load("digits", store, format="onnx", device="cuda")
+def test_onnx_stays_on_the_cpu(store):
+    assert convserve.load("digits", store, format="onnx").engine.description == "ONNX Runtime on cpu"
 
 
 @pytest.mark.parametrize("command", ["serve", "torchserve"])
@@ -98,16 +92,57 @@ def test_both_servers(command, own_store):
 
 
 def test_scoring(store, tmp_path, capsys):
-    for device in ("auto", "cpu"):
+    for device in ("cuda", "auto", "cpu"):
         source, workers = SAMPLES / "train-images-idx3-ubyte.gz", min(4, os.cpu_count())
         convserve.score("digits", source, tmp_path / f"{device}.csv", store=store, device=device, workers=workers)
-    assert capsys.readouterr().err.count("Scoring on cuda") == 1
-    for gpu, cpu in zip(rows_of(tmp_path / "auto.csv"), rows_of(tmp_path / "cpu.csv"), strict=True):
+    assert capsys.readouterr().err.count("Scoring on cuda") == 1  # The cores finish before the GPU could start.
+    for gpu, cpu in zip(rows_of(tmp_path / "cuda.csv"), rows_of(tmp_path / "cpu.csv"), strict=True):
         assert float(gpu.pop("probability") or 0) == pytest.approx(float(cpu.pop("probability") or 0), abs=1e-4)
         assert gpu == cpu
 
 
-@pytest.mark.parametrize("data", [SAMPLES / "BasicMotions_TRAIN.ts", SAMPLES])
-def test_training(data, tmp_path):
-    result = train(data, "m", device="cuda", store=tmp_path / "store", runs=tmp_path / "runs", quiet=True)
+def clips(folder):
+    for index in range(60):
+        (folder / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        tone = np.sin(np.arange(8000) * (0.2 + index % 2 * 0.3 + index / 1000))
+        soundfile.write(
+            folder / f"{index % 2}/{index}.wav", tone / 4 + np.random.default_rng(index).normal(0, 0.02, 8000), 8000
+        )
+    return folder
+
+
+def photos(folder):
+    for index in range(160):
+        (folder / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        stripes = np.random.default_rng(index).integers(0, 256, (1, 20, 3) if index % 2 else (20, 1, 3), np.uint8)
+        Image.fromarray(stripes).resize((240, 240)).save(folder / f"{index % 2}/{index}.jpg")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (SAMPLES / "BasicMotions_TRAIN.ts", {}),
+        (SAMPLES / "BasicMotions_TRAIN.ts", {"arch": "spectrum"}),
+        (SAMPLES / "BasicMotions_TRAIN.ts", {"arch": "cnn1d", "optimizer": "lbfgs"}),
+        (SAMPLES, {}),
+        (SAMPLES, {"handwriting": True, "arch": "lenet"}),
+        (clips, {}),
+        (clips, {"arch": "spectrogram", "epochs": 40}),
+        (photos, {}),
+    ],
+)
+def test_training(data, options, tmp_path):
+    data = data(tmp_path / "data") if callable(data) else data
+    result = train(data, "m", device="cuda", store=tmp_path / "store", runs=tmp_path / "runs", quiet=True, **options)
     assert result.validation.accuracy > 0.7
+    gpu, cpu = (convserve.load("m", tmp_path / "store", device=device) for device in ("cuda", "cpu"))
+    assert gpu.engine.description.endswith("with CUDA graphs")
+    batch = np.array(noise(gpu, 5))
+    np.testing.assert_allclose(gpu.engine(batch)["logits"], cpu.engine(batch)["logits"], atol=1e-3, rtol=1e-3)
+
+
+def test_one_class(tmp_path):
+    train(photos(tmp_path / "data") / "0", "m", one_class=True, device="cuda", store=tmp_path, runs=tmp_path / "runs")
+    model = convserve.load("m", tmp_path, device="cuda")
+    assert [best(model.predict(tmp_path / f"data/{file}")) for file in ("0/0.jpg", "1/1.jpg")] == ["normal", "unusual"]

@@ -42,7 +42,9 @@ class TorchScriptEngine:
         torch.set_num_threads(threads)
         self.description = f"TorchScript on {device}"
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="`torch.jit.*(deprecated|not supported)")
+            warnings.filterwarnings(
+                "ignore", message="`torch.jit.*(deprecated|not supported)|Synchronization debug mode"
+            )
             loaded = torch.jit.load(io.BytesIO(model), map_location=self._device).eval()  # type: ignore[no-untyped-call]
             self._module = loaded if device == "cpu" else _without_tf32(loaded)
             if device != "cpu" and shape:

@@ -82,7 +82,8 @@ def image_lesson(network: Network, x: Inputs, options: Options) -> Lesson:
 
 
 def peak_rate(options: Options) -> float:
-    takes_larger_steps = options.arch == "cnn1d" and options.optimizer == "adamw"  # It is small and normalised.
+    """The network cnn1d is small and normalised, so it takes larger steps."""
+    takes_larger_steps = options.arch == "cnn1d" and options.optimizer in ("adamw", "muon")
     return options.lr or OPTIMISERS[options.optimizer].learning_rate * (2 if takes_larger_steps else 1)
 
 
