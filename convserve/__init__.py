@@ -1,5 +1,7 @@
 """Train a LeNet or a 1D-CNN on your own files, then serve it."""
 
+from __future__ import annotations
+
 import importlib
 import os
 from pathlib import Path

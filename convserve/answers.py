@@ -48,13 +48,13 @@ class Answers:
         self.labels, self.probabilities, self.unfamiliar = labels, probabilities, unfamiliar
 
     @classmethod
-    def of_outputs(cls, outputs: Mapping[str, Array], manifest: Manifest) -> Answers:
+    def of_outputs(cls, outputs: Mapping[str, Array], manifest: Manifest) -> "Answers":
         logits = outputs[LOGITS]
         unfamiliar = np.add.reduce(logits, 1) < 0 if manifest.tells_unfamiliar else None
         return cls(manifest.labels, probabilities_of(logits, manifest.independent_labels), unfamiliar)
 
     @classmethod
-    def joined(cls, manifest: Manifest, parts: Sequence[Answers]) -> Answers:
+    def joined(cls, manifest: Manifest, parts: Sequence["Answers"]) -> "Answers":
         no_rows = np.empty((0, len(manifest.labels)), np.float32)
         probabilities = np.concatenate([no_rows, *(part.probabilities for part in parts)])
         marks = [np.empty(0, bool), *(part.unfamiliar for part in parts if part.unfamiliar is not None)]
@@ -63,7 +63,7 @@ class Answers:
     def __len__(self) -> int:
         return len(self.probabilities)
 
-    def __getitem__(self, rows: slice) -> Answers:
+    def __getitem__(self, rows: slice) -> "Answers":
         return Answers(
             self.labels, self.probabilities[rows], None if self.unfamiliar is None else self.unfamiliar[rows]
         )

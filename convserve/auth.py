@@ -30,7 +30,7 @@ def check_may_change(authorization: bytes) -> None:
 def is_loopback(host: str) -> bool:
     try:
         addresses = [found[4][0] for found in socket.getaddrinfo(host, None)]
-    except OSError, UnicodeError:
+    except (OSError, UnicodeError):
         raise ConvserveError(f"{host!r} is not an address of this machine. Choose another --host.") from None
     return all(ipaddress.ip_address(address).is_loopback for address in addresses)
 

@@ -31,7 +31,7 @@ class Tally(NamedTuple):
     unfamiliar: int = 0
 
     @classmethod
-    def of(cls, answers: Answers) -> Tally:
+    def of(cls, answers: Answers) -> "Tally":
         best = answers.probabilities.argmax(axis=1)
         confidences = answers.probabilities[np.arange(len(best)), best]
         buckets = np.searchsorted(CONFIDENCE_BUCKETS, confidences)
@@ -42,7 +42,7 @@ class Tally(NamedTuple):
             0 if answers.unfamiliar is None else int(np.count_nonzero(answers.unfamiliar)),
         )
 
-    def plus(self, other: Tally) -> Tally:
+    def plus(self, other: "Tally") -> "Tally":
         return Tally(
             tuple(map(sum, zip_longest(self.by_label, other.by_label, fillvalue=0))),
             tuple(map(sum, zip_longest(self.by_confidence, other.by_confidence, fillvalue=0))),
@@ -75,7 +75,7 @@ class Drift(NamedTuple):
     training_mix: dict[str, float]
 
     @classmethod
-    def of(cls, tally: Tally, manifest: Manifest) -> Drift | None:
+    def of(cls, tally: Tally, manifest: Manifest) -> "Drift | None":
         if not (samples := sum(tally.by_label)):
             return None
         unfamiliar = tally.unfamiliar / samples if manifest.tells_unfamiliar else None

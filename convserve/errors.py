@@ -39,7 +39,7 @@ class InputError(ConvserveError, ValueError):
     status = 400
     type = "BadRequestException"
 
-    def at(self, place: str) -> InputError:
+    def at(self, place: str) -> "InputError":
         return self.__class__(f"{place}: {self}")
 
 
@@ -75,7 +75,7 @@ class VersionNotFoundError(ModelNotFoundError):
     type = "ModelVersionNotFoundException"
 
     @classmethod
-    def of(cls, name: str, version: object, advice: str = "") -> VersionNotFoundError:
+    def of(cls, name: str, version: object, advice: str = "") -> "VersionNotFoundError":
         """The words are TorchServe's, which its clients may look for."""
         return cls(f"Model version: {str(version)[:100]} does not exist for model: {name}{advice}")
 

@@ -23,7 +23,7 @@ class File(NamedTuple):
     stamp: object = None  # It changes when the content does.
     path: str = ""  # A member of an archive has none.
     is_remote: bool = False
-    labels: File | None = None  # An IDX file's labels lie in another file beside it.
+    labels: "File | None" = None  # An IDX file's labels lie in another file beside it.
 
 
 type Status = tuple[int, object, str]
@@ -62,8 +62,8 @@ class Span(NamedTuple):
     end: int
     start_time: str = ""
     end_time: str = ""
-    core: Span | None = None  # Where windows overlap, these are the two steps between which this one takes over.
-    remainder: Span | None = None  # The last window has the steps that are left after it.
+    core: "Span | None" = None  # Where windows overlap, these are the two steps between which this one takes over.
+    remainder: "Span | None" = None  # The last window has the steps that are left after it.
     follows_gap: bool = False  # The clock paused between the window before and this one.
 
 

@@ -23,7 +23,7 @@ class Limits:
     max_reply_bytes: int = 64 * MIB
 
     @classmethod
-    def from_environment(cls) -> Limits:
+    def from_environment(cls) -> "Limits":
         found = {}
         for field in fields(cls):
             variable = f"CONVSERVE_{field.name.upper()}"
@@ -34,7 +34,7 @@ class Limits:
         return cls(**found)
 
     @classmethod
-    def for_own_files(cls) -> Limits:
+    def for_own_files(cls) -> "Limits":
         """A user's own data may be any length; single images and nesting stay bounded."""
         set_by_user = cls.from_environment()
         return cls(sys.maxsize, set_by_user.max_pixels, sys.maxsize, sys.maxsize, set_by_user.max_json_depth)

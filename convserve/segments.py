@@ -30,7 +30,7 @@ class Run:
     def state(self) -> int:
         return FAILED if self.first.error else int(self.total.argmax())
 
-    def followed_by(self, later: Run) -> Run:
+    def followed_by(self, later: "Run") -> "Run":
         return Run(self.first, later.last, self.total + later.total, self.count + later.count)
 
 

@@ -69,5 +69,5 @@ def _check(method: str, authorization: bytes) -> None:
 def _forward(management: Path, method: str, path: str) -> tuple[int, bytes]:
     try:
         return call(management, method, path)
-    except OSError, ValueError, http.client.HTTPException:
+    except (OSError, ValueError, http.client.HTTPException):
         raise UnavailableError("TorchServe did not answer.") from None

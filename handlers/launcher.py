@@ -69,7 +69,7 @@ def launch(settings: CommonSettings) -> None:
 
 
 @contextmanager
-def _tethered(command: list[str], home: Path, environment: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+def _tethered(command: list[str], home: Path, environment: dict[str, str]) -> Iterator["subprocess.Popen[bytes]"]:
     """Run a process that ends with this one. If this one is killed, a shell sees its input close, and tidies up."""
     with subprocess.Popen(command, cwd=home, env=environment) as server:
         watch = ["/bin/sh", "-c", 'read -r _; kill "$1"; rm -rf "$2"', "sh", str(server.pid), str(home)]
@@ -164,7 +164,7 @@ def _properties(settings: CommonSettings, names: list[str], management: Address)
     }
 
 
-def _wait_until_ready(server: subprocess.Popen[bytes], management: Address, bundles: list[Bundle]) -> None:
+def _wait_until_ready(server: "subprocess.Popen[bytes]", management: Address, bundles: list[Bundle]) -> None:
     """/ping is healthy while models are still loading, so ask for the workers' status."""
     deadline = time.monotonic() + START_SECONDS
     while not all(_is_ready(management, bundle.name) for bundle in bundles):

@@ -115,12 +115,12 @@ class Choice:
         else:
             self.options = self.options.model_copy(update={"arch": DEFAULT_BACKBONE})
 
-    def _find(self, arch: str) -> Pretrained:
+    def _find(self, arch: str) -> "Pretrained":
         from .networks.pretrained import Pretrained  # timm takes a second to load, which other networks do not pay.
 
         return Pretrained.named(arch, self._console.print)
 
-    def _for_backbone(self, pretrained: Pretrained, contract: ImageContract, inferred: Inferred) -> ImageContract:
+    def _for_backbone(self, pretrained: "Pretrained", contract: ImageContract, inferred: Inferred) -> ImageContract:
         """Stretching keeps the whole picture, and spends no pixel on a border. Arrays keep the size that they have."""
         sides = pretrained.sides_for(*(inferred.own_sides or contract.shape[1:]))
         self.backbone_sides = max(sides, contract.shape[1:], key=lambda pair: pair[0] * pair[1])

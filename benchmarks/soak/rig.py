@@ -74,7 +74,7 @@ async def load(port, clients=64):
                 seen[status, headers.get("x-model-version"), json.loads(body).get("7")] += 1
             except ConnectionRefusedError:
                 return
-            except OSError, asyncio.IncompleteReadError:
+            except (OSError, asyncio.IncompleteReadError):
                 seen["lost", None, None] += 1
 
     tasks = [asyncio.create_task(hammer()) for _ in range(clients)]

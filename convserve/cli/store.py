@@ -26,7 +26,7 @@ def models(*, store: StoreFlag = DEFAULT_STORE) -> None:
                 problems.append(f"Error: {error}")
     if len(rows) > 1:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        print(*("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows), sep="\n")
+        print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), sep="\n")
     elif not problems:
         print(f"There are no models in {shelf}. Make one with convserve train or convserve demo.")
     if problems:

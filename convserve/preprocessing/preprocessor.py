@@ -89,7 +89,7 @@ class Preprocessor(ABC):
         arrays = {at: value for at, value in enumerate(values) if type(value) is np.ndarray and value.shape == shape}
         try:
             stack = np.concatenate(list(arrays.values()), casting="no").reshape(-1, *shape)
-        except TypeError, ValueError:  # Their types differ, or there are none.
+        except (TypeError, ValueError):  # Their types differ, or there are none.
             return {}
         samples = self.stacked(stack)
         return {} if samples is None else dict(zip(arrays, samples, strict=True))

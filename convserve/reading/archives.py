@@ -39,9 +39,7 @@ def read_zip(stream: IO[bytes], item: Item, options: ReadOptions) -> Iterator[It
         elif any(name.endswith(".npy") for name in names) and not item.id.lower().endswith(".zip"):
             yield from read_npz(dict(zip(names, files, strict=True)), item, options)
         else:
-            yield from _members(
-                (file for file in map(Item, names, files, strict=True) if not file.id.endswith("/")), item, options
-            )
+            yield from _members((file for file in map(Item, names, files) if not file.id.endswith("/")), item, options)
             _check_none_is_missing(stream, len(names))
 
 

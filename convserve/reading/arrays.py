@@ -197,7 +197,7 @@ def from_tensor(data: list[Any] | Array, shape: Any, datatype: str) -> Array:
         if not isinstance(shape, list):
             raise TypeError
         array = array.reshape(shape)
-    except TypeError, ValueError, OverflowError:
+    except (TypeError, ValueError, OverflowError):
         raise InputError(f"{array.size:,} numbers do not fill the shape {shorten(shape)}.") from None
     if datatype in ("UINT8", "UINT16") and array.dtype.kind == "f":  # pixels of these types scale by bit depth
         if not ((array >= 0) & (array <= np.iinfo(datatype.lower()).max) & (array == np.rint(array))).all():

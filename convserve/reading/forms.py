@@ -100,7 +100,7 @@ def from_base64(text: bytes) -> bytes | None:
 def inflate(body: bytes, most_bytes: int) -> bytes:
     try:
         return gzip.GzipFile(fileobj=io.BytesIO(body)).read(most_bytes)
-    except OSError, EOFError, zlib.error:
+    except (OSError, EOFError, zlib.error):
         raise InputError("The body is said to be gzip, but is damaged, cut short or not compressed.") from None
 
 

@@ -175,7 +175,7 @@ def _sliced(content: bytes, start: int, end: int) -> Array | None:
             return None
         try:
             parts.append(_array_of(b"[%s]" % content[at:stop], axes=1 + inner))
-        except orjson.JSONDecodeError, InputError:
+        except (orjson.JSONDecodeError, InputError):
             return None
         if parts[-1].shape[1:] != parts[0].shape[1:] or not parts[-1].size:
             return None

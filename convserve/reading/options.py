@@ -73,7 +73,7 @@ class ReadOptions:
         return {}
 
     @classmethod
-    def for_model(cls, contract: ImageContract | SignalContract, labels: tuple[str, ...], **more: Any) -> ReadOptions:
+    def for_model(cls, contract: ImageContract | SignalContract, labels: tuple[str, ...], **more: Any) -> "ReadOptions":
         return cls(contract, labels, contract.columns, contract.kind == "signal" and bool(contract.windows), **more)
 
 

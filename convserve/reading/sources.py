@@ -92,7 +92,7 @@ class Source:
     pattern_root: str | None = None  # It is set for a pattern, whose matches are named from here.
 
     @classmethod
-    def named(cls, source: str | Path) -> Source:
+    def named(cls, source: str | Path) -> "Source":
         storage: Disk | uris.ObjectStore
         if uris.URI.match(str(source)):
             shown, (storage, path) = uris.shown(str(source)), uris.locate(str(source))

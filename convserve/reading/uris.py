@@ -27,7 +27,7 @@ def shown(place: str) -> str:
     return re.sub(r"(?<=://).*@|\?.*", "", place) if is_uri(place) else place
 
 
-def locate(uri: str) -> tuple[ObjectStore, str]:
+def locate(uri: str) -> tuple["ObjectStore", str]:
     """Return the store, and the path within it."""
     try:
         import pyarrow.fs

@@ -19,7 +19,7 @@ class Axis(NamedTuple):
     ticks: list[float]
 
     @classmethod
-    def between(cls, low: float, high: float, most_steps: int, least_step: float = 0) -> Axis:
+    def between(cls, low: float, high: float, most_steps: int, least_step: float = 0) -> "Axis":
         """Its ticks are round numbers."""
         if high <= low:
             low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10

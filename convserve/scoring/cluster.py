@@ -31,7 +31,7 @@ class _OutOfReachError(ConvserveError):
     """A machine does not see the files on this one's disk."""
 
 
-def score_on_ray(scorer: Scorer, chunker: Chunker, workers: int | None) -> Generator[Scored]:
+def score_on_ray(scorer: Scorer, chunker: Chunker, workers: int | None) -> Generator[Scored, None, None]:
     """If an actor turns out not to see the files, the job goes on from there with their bytes sent along."""
     done = chunker.skipped
     with suppress(_OutOfReachError):

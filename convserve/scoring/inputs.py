@@ -20,7 +20,7 @@ class Inputs:
     output_name: str
 
     @classmethod
-    def of(cls, input: str | Path, output: str, overwrite: bool) -> Inputs:
+    def of(cls, input: str | Path, output: str, overwrite: bool) -> "Inputs":
         source, earlier, shown = Source.named(input), None, uris.shown(output)
         if source.file and source.file.stamp is None and not source.file.is_remote:
             raise InputError(f"{source.shown} is a pipe or a device, and a job must be able to read its input again.")

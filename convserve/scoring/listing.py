@@ -40,7 +40,7 @@ class Listing:
     other_bytes: int = 0
 
     @classmethod
-    def of(cls, source: Source, files: Iterable[Entry], path: Path) -> Listing:
+    def of(cls, source: Source, files: Iterable[Entry], path: Path) -> "Listing":
         listing, digest = cls(source, path.absolute()), hashlib.sha256()
         with path.open("wb") as saved:
             for entries, size, are_images in listing._grouped(files):

@@ -1,5 +1,7 @@
 """Scoring on every core of this machine."""
 
+from __future__ import annotations
+
 import multiprocessing
 import os
 import pickle

@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
         """Say whether this machine sees the very files that were listed."""
         return all(is_within_reach(item.value, source) for item in self._files(source) if type(item.value) is File)
 
-    def with_its_bytes(self, source: Source, options: ReadOptions) -> Chunk:
+    def with_its_bytes(self, source: Source, options: ReadOptions) -> "Chunk":
         """A worker on another machine reads from an object store by itself, but may not see this disk."""
         items = []
         for item in self._files(source):

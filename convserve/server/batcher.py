@@ -56,7 +56,7 @@ Job = tuple[Payload, Callable[[Any], None]]
 
 
 class Lane:
-    def __init__(self, queue: Queue, is_large: bool) -> None:
+    def __init__(self, queue: "Queue", is_large: bool) -> None:
         self.queue, self.is_large = queue, is_large
         self.waiting: list[Job] = []
         self.running = 0  # batches in threads

@@ -62,5 +62,5 @@ class Registry:
             return self.open(bundle.name, bundle.version) != bundle
         except ModelNotFoundError:
             return self.store.is_present()
-        except BundleError, OSError:
+        except (BundleError, OSError):
             return False

@@ -37,7 +37,7 @@ class Bucket(Storage):
         self._fresh_until, self._is_away = 0.0, False
 
     @classmethod
-    def at(cls, uri: str, outlast_outages: bool) -> Bucket:
+    def at(cls, uri: str, outlast_outages: bool) -> "Bucket":
         """A server shares one for all its looks at the store. Any other caller starts from a new listing."""
         return _shared(uri) if outlast_outages else cls(S3(uri), outlast_outages=False)
 

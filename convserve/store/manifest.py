@@ -84,13 +84,13 @@ class Bundle:
     """Where the folder is only a local copy, this fetches a file that is missing or damaged there."""
 
     @classmethod
-    def open(cls, name: str, version: str, folder: Path) -> Bundle:
+    def open(cls, name: str, version: str, folder: Path) -> "Bundle":
         return cls(name, version, folder, read_stored(Manifest, folder / MANIFEST))
 
     def __str__(self) -> str:
         return f"{self.name}:{self.version}"
 
-    def in_memory(self) -> Bundle:
+    def in_memory(self) -> "Bundle":
         """With its model files, so that it can run where the store is not."""
         held = {file: self.read(file) for file in MODELS if file in self.manifest.files}
         return replace(self, held=held, download=None)

@@ -62,7 +62,7 @@ class S3:
     def __str__(self) -> str:
         return f"s3://{self._bucket}/{self._prefix}".rstrip("/")
 
-    def __reduce__(self) -> tuple[type[S3], tuple[str]]:
+    def __reduce__(self) -> tuple[type["S3"], tuple[str]]:
         """A bundle carries this to other processes, and a client cannot be pickled."""
         return S3, (self._uri,)
 

@@ -143,7 +143,7 @@ class Folder(Storage):
 def _subfolders(folder: Path) -> list[str]:
     try:
         return sorted(entry.name for entry in folder.iterdir() if NAME.fullmatch(entry.name) and entry.is_dir())
-    except FileNotFoundError, NotADirectoryError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
         raise BundleError(f"Cannot read {folder}: {error.strerror}.") from None

@@ -42,10 +42,10 @@ class History(Stored):
     versions: tuple[str, ...] = ()
     defaults: tuple[str, ...] = ()
 
-    def with_versions(self, *versions: str) -> History:
+    def with_versions(self, *versions: str) -> "History":
         return History(versions=tuple(dict.fromkeys([*self.versions, *versions])), defaults=self.defaults)
 
-    def with_default(self, version: str | None) -> History:
+    def with_default(self, version: str | None) -> "History":
         if version is None:
             return self
         others = [other for other in self.defaults if other != version]
@@ -273,7 +273,7 @@ class Store:
     def _readable(self, name: str, version: str) -> Bundle | None:
         try:
             return self.open(name, version)
-        except BundleError, ModelNotFoundError:
+        except (BundleError, ModelNotFoundError):
             return None
 
     def _history(self, name: str) -> History:

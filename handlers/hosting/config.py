@@ -195,7 +195,7 @@ class ServerConfig:
             models = json.loads(self._given.get(key) or "{}")
             models = models.get("models", {}) if key == "model_snapshot" else models
             return {(name, version): {**each} for name in models.keys() for version, each in models[name].items()}  # noqa: SIM118
-        except ValueError, TypeError, AttributeError, RecursionError:
+        except (ValueError, TypeError, AttributeError, RecursionError):
             raise self._error(key, 'is not JSON of the form {"NAME": {"VERSION": {...}}}') from None
 
     def _error(self, key: str, problem: str) -> ConvserveError:

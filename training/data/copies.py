@@ -24,7 +24,7 @@ def outline(sample: Array) -> bytes | None:
     return bytes(np.packbits(cells > np.median(cells)))
 
 
-def kinship(data: Dataset) -> list[bytes]:
+def kinship(data: "Dataset") -> list[bytes]:
     """Return a key for each sample, which its copies share, and for photos also re-saved ones and near shots."""
     pictures = defaultdict(set)
     for key, exact in zip(data.outlines, data.fingerprints, strict=True):
@@ -35,7 +35,7 @@ def kinship(data: Dataset) -> list[bytes]:
     ]
 
 
-def copies(data: Dataset) -> list[list[int]]:
+def copies(data: "Dataset") -> list[list[int]]:
     """Return the indices of each set of samples that are one and the same, or one picture saved twice."""
     found = []
     for kin in _sharing(kinship(data)):

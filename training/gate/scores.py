@@ -25,7 +25,7 @@ class Skill(NamedTuple):
     guessing: float
 
     @classmethod
-    def measured(cls, labels: Array, is_right: Array, model_labels: tuple[str, ...]) -> Skill | None:
+    def measured(cls, labels: Array, is_right: Array, model_labels: tuple[str, ...]) -> "Skill | None":
         """Samples of one class cannot tell a model from one that always gives that answer."""
         sizes, right = Counter(labels.tolist()), Counter(labels[is_right].tolist())
         known = [label for label in model_labels if sizes[label]]
@@ -35,7 +35,7 @@ class Skill(NamedTuple):
         return cls(float(np.mean(recalls)), [sizes[label] for label in known], 1 / len(known))
 
     @classmethod
-    def recorded(cls, manifest: Manifest) -> Skill | None:
+    def recorded(cls, manifest: Manifest) -> "Skill | None":
         figure, balanced = Figure.recorded(manifest), manifest.metrics.get("validation_balanced_accuracy")
         if figure is None or balanced is None or manifest.metrics.get("validation_majority_baseline") == 1:
             return None
@@ -62,12 +62,12 @@ class Figure(NamedTuple):
     standard_error: float
 
     @classmethod
-    def of(cls, accuracy: float, samples: int) -> Figure:
+    def of(cls, accuracy: float, samples: int) -> "Figure":
         smoothed = (accuracy * samples + 1) / (samples + 2)  # A perfect score on few samples is uncertain too.
         return cls(accuracy, samples, math.sqrt(smoothed * (1 - smoothed) / samples))
 
     @classmethod
-    def recorded(cls, manifest: Manifest) -> Figure | None:
+    def recorded(cls, manifest: Manifest) -> "Figure | None":
         """It comes from training's validation, or from an import's --check."""
         metrics, samples = manifest.metrics, manifest.training.get("validation_samples")
         if "check_accuracy" in metrics:
@@ -86,11 +86,11 @@ class Comparison(NamedTuple):
     standard_error: float  # of the difference
 
     @classmethod
-    def of_figures(cls, new: Figure, old: Figure) -> Comparison:
+    def of_figures(cls, new: Figure, old: Figure) -> "Comparison":
         return cls(new.accuracy, old.accuracy, math.hypot(new.standard_error, old.standard_error))
 
     @classmethod
-    def on_same_samples(cls, new_is_right: Array, old_is_right: Array, groups: Array) -> Comparison:
+    def on_same_samples(cls, new_is_right: Array, old_is_right: Array, groups: Array) -> "Comparison":
         """This is McNemar's test, with the samples of a group counted together, since they rise and fall together."""
         gains = np.bincount(groups, new_is_right.astype(float) - old_is_right)
         return cls(new_is_right.mean(), old_is_right.mean(), float(np.linalg.norm(gains)) / len(groups))

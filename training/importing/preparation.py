@@ -28,7 +28,7 @@ class Preparation:
     odd_margin: Literal["round", "floor"] | None = None
     handwriting: bool | None = None
 
-    def over(self, stated: Preparation) -> Preparation:
+    def over(self, stated: "Preparation") -> "Preparation":
         """Fill what is unknown here from `stated`. A flag changes only what it names."""
         if self.shape and stated.shape and len(self.shape) != len(stated.shape):
             return self

@@ -29,7 +29,7 @@ class Moments(NamedTuple):
     sums: Tensor  # for each class
     products: Tensor
 
-    def without(self, other: Moments) -> Moments:
+    def without(self, other: "Moments") -> "Moments":
         return Moments(*(mine - theirs for mine, theirs in zip(self, other, strict=True)))
 
     def solve(self, ridge: float) -> tuple[Tensor, Tensor]:

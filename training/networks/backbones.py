@@ -71,7 +71,7 @@ def earlier_stages(model: Any, sides: tuple[int, int]) -> tuple[str, ...]:
     """Name the two stages before the last. A transformer has none, since its blocks give no feature maps."""
     try:
         last = model.feature_info[-1]["module"]
-    except AttributeError, LookupError:
+    except (AttributeError, LookupError):
         return ()
     siblings = [name for name, _ in model.named_modules() if name.rpartition(".")[0] == last.rpartition(".")[0]]
     names = tuple(siblings[: siblings.index(last)][-2:]) if last in siblings else ()

@@ -99,7 +99,7 @@ class Familiarity(nn.Module):
         self.register_buffer("widths", widths.float())
 
     @classmethod
-    def restored(cls, knowledge: Knowledge, tensors: Mapping[str, Tensor]) -> Familiarity:
+    def restored(cls, knowledge: Knowledge, tensors: Mapping[str, Tensor]) -> "Familiarity":
         summaries = [
             Summary(trait, *(tensors[f"summaries.{index}.{name}"] for name in ("origin", "projection", "centres")))
             for index, trait in enumerate(knowledge.traits)

@@ -34,7 +34,7 @@ class Pretrained:
     config: dict[str, Any]
 
     @classmethod
-    def named(cls, name: str, announce: Callable[[str], None]) -> Pretrained:
+    def named(cls, name: str, announce: Callable[[str], None]) -> "Pretrained":
         if (Path(name) / CONFIG).is_file() and (Path(name) / WEIGHTS).is_file():
             folder = Path(name)
             origin = {"folder": folder.resolve().name, "revision": checksum((folder / WEIGHTS).read_bytes())}

@@ -25,7 +25,7 @@ class Origin(NamedTuple):
     block: int
 
     @classmethod
-    def of(cls, item: Item, block_steps: int | None = None) -> Origin:
+    def of(cls, item: Item, block_steps: int | None = None) -> "Origin":
         start, end = (item.span.start, item.span.end) if item.span else (0, 1)
         block = start // (block_steps or WINDOWS_PER_BLOCK * max(1, end - start))
         return cls(item.id, item.group, item.label or "", block)

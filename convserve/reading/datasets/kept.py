@@ -42,7 +42,7 @@ class KeptFolder:
     path: Path
 
     @classmethod
-    def named_by(cls, source: str | Path, model: str) -> KeptFolder | None:
+    def named_by(cls, source: str | Path, model: str) -> "KeptFolder | None":
         """The user may name the server's folder, the model's within it, or its reviewed part."""
         path = Path(source)
         candidates = [path, path / model, *([path.parent] if path.name == REVIEWED else [])]

@@ -147,7 +147,7 @@ def loaded(image: Image.Image) -> Image.Image:
 def _reporting_damage(format: str | None) -> Iterator[None]:
     try:
         yield
-    except ConvserveError, MemoryError:
+    except (ConvserveError, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers raise many types.
         raise InputError(f"The {format} image is damaged or cut short ({str(error).strip()}).") from None
@@ -200,7 +200,7 @@ def _loaded_jpeg(image: Image.Image, content: bytes, least_side: int | None, dra
 def _open(format: str, content: bytes) -> Image.Image:
     try:
         return DECODERS[format](io.BytesIO(content))
-    except ConvserveError, MemoryError:
+    except (ConvserveError, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers raise many types.
         hint = ""

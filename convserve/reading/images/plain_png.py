@@ -27,7 +27,7 @@ class Form(NamedTuple):
     size: tuple[int, int]
 
     @classmethod
-    def of_shape(cls, shape: tuple[int, ...]) -> Form:
+    def of_shape(cls, shape: tuple[int, ...]) -> "Form":
         return cls("L" if shape[0] == 1 else "RGB", (shape[2], shape[1]))
 
 

@@ -141,7 +141,7 @@ def _embedded(profile: bytes) -> Conversion | None:
     try:
         srgb = ImageCms.createProfile("sRGB")
         transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, mode, "RGB", flags=flags)
-    except ImageCms.PyCMSError, OSError:
+    except (ImageCms.PyCMSError, OSError):
         return None
     if mode == "CMYK":
         return Conversion(transform, RAMP)
@@ -160,7 +160,7 @@ def _described(primaries: Primaries, curve: float | str) -> Conversion | None:
     try:
         with np.errstate(all="raise", under="ignore"):
             return _embedded(matrix_profile(primaries, curve))
-    except ArithmeticError, ValueError, struct.error:  # The numbers describe no colour space.
+    except (ArithmeticError, ValueError, struct.error):  # The numbers describe no colour space.
         return None
 
 

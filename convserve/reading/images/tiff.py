@@ -36,7 +36,7 @@ class Layout:
     photometric: int
 
     @classmethod
-    def of(cls, content: bytes) -> Layout | None:
+    def of(cls, content: bytes) -> "Layout | None":
         """Return None for any other kind, and for a damaged header, so that Pillow has the last word on those."""
         try:
             # Pillow knows a BigTIFF only by its little-endian signature.

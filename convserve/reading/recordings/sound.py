@@ -69,7 +69,7 @@ class _Memory(io.BytesIO):
         """The library's C code cannot take an exception, and a damaged header may point anywhere."""
         try:
             return super().seek(offset, whence)
-        except ValueError, OverflowError:
+        except (ValueError, OverflowError):
             return -1
 
 

@@ -110,7 +110,7 @@ def _python_values(column: Any) -> Any:
         return moments.astype(f"{moments.dtype.kind}8[us]").tolist()
     try:
         return column.to_pylist()
-    except ValueError, OverflowError:  # such as a date beyond Python's
+    except (ValueError, OverflowError):  # such as a date beyond Python's
         return map(_python_value, column)
 
 

@@ -36,7 +36,7 @@ def number(cell: object, decimal_comma: bool = True) -> float:
             cell = cell.replace(",", "")
     try:
         return float(cell)  # type: ignore[arg-type]
-    except TypeError, ValueError, OverflowError:
+    except (TypeError, ValueError, OverflowError):
         return math.nan
 
 

@@ -186,7 +186,7 @@ def _hour(spelled: str) -> Readings:
             # Only the steps between rows matter, so a zone's name need not be known.
             moment = parser.parse(spelled, default=LEAP_YEAR, dayfirst=day_first, tzinfos=lambda _, offset: offset or 0)
             return moment.timestamp()
-        except ValueError, ArithmeticError:
+        except (ValueError, ArithmeticError):
             return math.nan
 
     starts_with_year = spelled[:4].isdecimal()

@@ -73,7 +73,7 @@ def _numbers(text: bytes, options: ReadOptions) -> Array | None:
         return None
     try:
         values = np.asarray(parse_request_json(b"[%s]" % text.replace(b"\n", b","), options.limits), np.float64)
-    except InputError, OverflowError:
+    except (InputError, OverflowError):
         return None
     is_sound = len(values) == rows * width and np.abs(values).max() < LARGEST
     return values.reshape(rows, width) if is_sound else None

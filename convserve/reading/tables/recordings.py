@@ -39,7 +39,7 @@ class Steps(NamedTuple):
     cells: Array  # These are the kept columns and the time column, as they were written.
     words: Array  # These are the label, the group and the ids.
 
-    def take(self, rows: Array | slice) -> Steps:
+    def take(self, rows: Array | slice) -> "Steps":
         return Steps(*(array[rows] for array in self))
 
 
@@ -70,7 +70,7 @@ def read_recordings(table: Table, layout: Layout, item: Item, options: ReadOptio
 
 
 def _recording_items(
-    log: _Log, recording: Recording, parts: Iterator[Steps], item: Item, options: ReadOptions
+    log: "_Log", recording: Recording, parts: Iterator[Steps], item: Item, options: ReadOptions
 ) -> Iterator[Item]:
     head = [next(parts)]
     while sum(len(part.lines) for part in head) < PIECE_STEPS and (part := next(parts, None)):
@@ -99,7 +99,7 @@ def _is_too_long(recording: Recording, contract: SignalContract, pace: float) ->
     return recording.length / pace >= contract.lengths.stop * (1 if pace == 1 else 2)
 
 
-def _stretches(log: _Log, steps: Steps, item: Item, step: float | None, is_windowed: bool) -> Iterator[Item]:
+def _stretches(log: "_Log", steps: Steps, item: Item, step: float | None, is_windowed: bool) -> Iterator[Item]:
     """Cut a recording wherever its label changes."""
     labels = log.labels(steps)
     cuts = [] if labels is None else (np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist()

@@ -122,14 +122,14 @@ class Table:
         return _column(self.names, index)
 
     @classmethod
-    def of_blocks(cls, names: list[str] | None, blocks: Iterator[Block]) -> Table:
+    def of_blocks(cls, names: list[str] | None, blocks: Iterator[Block]) -> "Table":
         head = next(blocks, None)
         if head is None or head.width * len(head.lines) == 0:
             raise head.faults[0] if head and head.faults else NoRowsError("The table has no rows of numbers.")
         return cls(names, head, blocks)
 
     @classmethod
-    def of_rows(cls, names: list[str] | None, rows: Iterable[Row]) -> Table:
+    def of_rows(cls, names: list[str] | None, rows: Iterable[Row]) -> "Table":
         return cls.of_blocks(names, _blocks(rows, len(names or ())))
 
 

@@ -33,18 +33,18 @@ class Access:
     origins: Sequence[str] = ()
 
     @classmethod
-    def to_inference(cls, settings: Settings) -> Access:
+    def to_inference(cls, settings: Settings) -> "Access":
         if key := key_from(API_KEY):
             return cls([key], None, settings.cors)
         return cls((), None if settings.no_auth else settings.host, settings.cors)
 
     @classmethod
-    def to_management(cls, settings: Settings) -> Access:
+    def to_management(cls, settings: Settings) -> "Access":
         inference = cls.to_inference(settings)
         return cls(inference.keys and [*inference.keys, key_from(MANAGEMENT_KEY)], inference.own_name)
 
     @classmethod
-    def to_metrics(cls, settings: Settings) -> Access:
+    def to_metrics(cls, settings: Settings) -> "Access":
         """It never has a key, so on loopback its name is checked even if the other ports have one."""
         return cls((), settings.host if is_loopback(settings.host) and not settings.no_auth else None)
 

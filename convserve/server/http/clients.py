@@ -29,7 +29,7 @@ class Clients:
         self._most_open = max(descriptors - SPARE_DESCRIPTORS, descriptors // 2)
         self.sweep()
 
-    def add(self, connection: Connection) -> None:
+    def add(self, connection: "Connection") -> None:
         self.open.add(connection)
         if len(self.open) > self._most_open:
             waiting = (each for each in self.open if each.is_waiting_for_client())

@@ -55,7 +55,7 @@ class Scaling(NamedTuple):
     is_synchronous: bool
 
     @classmethod
-    def of(cls, request: Request) -> Scaling:
+    def of(cls, request: Request) -> "Scaling":
         given = parameters(request)
         least = _integer(given, "min_worker", 1)
         most = _integer(given, "max_worker", least)

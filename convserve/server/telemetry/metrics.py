@@ -74,13 +74,13 @@ class Observer:
         counts = self._counts
         for (call, status, error, model), run in groupby(requests, itemgetter(0)):
             _, request_ids, arrivals, starts, ends, _ = zip(*run, strict=True)
-            seconds = list(map(sub, ends, arrivals, strict=True))
+            seconds = list(map(sub, ends, arrivals))
             counts["replies", status] += len(seconds)
             if model:
                 for bucket, within in groupby(map(_bucket_of, seconds)):
                     counts["requests", model, call.version, bucket] += len(list(within))
                 counts["seconds", model, call.version, None] += sum(seconds)
-                counts["waited", model, call.version, None] += sum(map(sub, starts, arrivals, strict=True))
+                counts["waited", model, call.version, None] += sum(map(sub, starts, arrivals))
                 if error:
                     counts["failed", model, None, None] += len(seconds)
                     counts["failed seconds", model, None, None] += sum(seconds)

@@ -24,7 +24,7 @@ STOP_SECONDS = 28
 
 
 class Worker:
-    def __init__(self, pool: Pool, *arguments: object) -> None:
+    def __init__(self, pool: "Pool", *arguments: object) -> None:
         self._pool = pool
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()

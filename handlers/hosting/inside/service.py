@@ -86,7 +86,7 @@ class HandlerService:
                 return json.loads(content.decode())
             if self._decodes and content_type.startswith("text"):
                 return content.decode()
-        except ValueError, RecursionError:
+        except (ValueError, RecursionError):
             logging.warning("A request is not valid %s, so the handler gets its bytes.", content_type)
         return bytearray(content)
 
@@ -100,7 +100,7 @@ class HandlerService:
             self._readings.append(
                 (metric.metric_type.value, str(metric.metric_name), tuple(values[::-1]), float(value))
             )
-        except TypeError, ValueError:
+        except (TypeError, ValueError):
             logging.warning("The metric %s is no number.", metric.metric_name)
 
 
@@ -111,7 +111,7 @@ def _outcome(outputs: Any, _: object, message: object, status: Any, context: Any
         return 501, NO_STREAMING
     try:
         bodies = list(map(_encoded, outputs))
-    except TypeError, ValueError, RecursionError:
+    except (TypeError, ValueError, RecursionError):
         logging.warning("The handler's output cannot be written as JSON.", exc_info=True)
         return 503, "Unsupported model output data type."
     answers = []

@@ -27,7 +27,7 @@ class Planes:
     sides: Sides
     spare: int = 0
 
-    def convolve(self, branches: list[Filters]) -> Planes:
+    def convolve(self, branches: list[Filters]) -> "Planes":
         missing = -(self.channels + self.spare) % VECTOR
         if self.channels > VECTOR and missing:
             padded = self.graph("Pad", self.value, [0, missing], None, [1])
@@ -42,22 +42,22 @@ class Planes:
         value = values[0] if len(values) == 1 else self.graph("Concat", *values, axis=1)
         return Planes(self.graph, value, channels, branches[0].output_sides(self.sides), spare)
 
-    def pool(self, window: Sides, is_max: bool) -> Planes:
+    def pool(self, window: Sides, is_max: bool) -> "Planes":
         value = self.graph("MaxPool" if is_max else "AveragePool", self.value, kernel_shape=window, strides=window)
         return replace(self, value=value, sides=(self.sides[0] // window[0], self.sides[1] // window[1]))
 
-    def scale(self, factor: Array, shift: Array) -> Planes:
+    def scale(self, factor: Array, shift: Array) -> "Planes":
         factor, shift = (np.pad(values, (0, self.spare))[:, None, None] for values in (factor, shift))
         return replace(self, value=self.graph("Add", self.graph("Mul", self.value, factor), shift))
 
-    def relu(self) -> Planes:
+    def relu(self) -> "Planes":
         return replace(self, value=self.graph("Relu", self.value))
 
     def flatten(self) -> tuple[ir.Value, Array]:
         """Return [batch, features], and which of the original graph's features each one is."""
         return self.graph("Flatten", self._trimmed()), np.arange(self.channels * math.prod(self.sides))
 
-    def as_matrix(self) -> Matrix:
+    def as_matrix(self) -> "Matrix":
         positions = math.prod(self.sides)
         value = self.graph("Transpose", self.graph("Reshape", self._trimmed(), [-1, positions]), perm=[1, 0])
         return Matrix(self.graph, value, np.zeros(self.channels), np.arange(positions).reshape(self.sides), positions)
@@ -84,7 +84,7 @@ class Matrix:
     def sides(self) -> Sides:
         return self.row_of.shape[0], self.row_of.shape[1]
 
-    def convolve(self, branches: list[Filters]) -> Matrix:
+    def convolve(self, branches: list[Filters]) -> "Matrix":
         (filters,), graph, value = branches, self.graph, self._biased()
         before, kernel, after = winograd.transforms(filters.weights.shape[3])
         size, sides = len(before), filters.output_sides(self.sides)
@@ -110,7 +110,7 @@ class Matrix:
             graph, graph("Reshape", value, [y.size, -1]), filters.bias, row_of[: sides[0], : sides[1]], y.size
         )
 
-    def pool(self, window: Sides, is_max: bool) -> Matrix:
+    def pool(self, window: Sides, is_max: bool) -> "Matrix":
         height, width = self.sides[0] // window[0], self.sides[1] // window[1]
         covered = self.row_of[: height * window[0], : width * window[1]]
         windows = covered.reshape(height, window[0], width, window[1]).transpose(1, 3, 0, 2)
@@ -121,10 +121,10 @@ class Matrix:
             value = self.graph("Max" if is_max else "Mean", *map(self._gather, offsets))
         return replace(self, value=value, row_of=np.arange(height * width).reshape(height, width), count=height * width)
 
-    def scale(self, factor: Array, shift: Array) -> Matrix:
+    def scale(self, factor: Array, shift: Array) -> "Matrix":
         return replace(self, value=self._per_channel("Mul", factor), bias=self.bias * factor + shift)
 
-    def relu(self) -> Matrix:
+    def relu(self) -> "Matrix":
         return replace(self, value=self.graph("Relu", self._biased()), bias=np.zeros(self.channels))
 
     def flatten(self) -> tuple[ir.Value, Array]:
@@ -134,7 +134,7 @@ class Matrix:
         value = self.graph("Transpose", self.graph("Reshape", value, [positions, -1, self.channels]), perm=[1, 0, 2])
         return self.graph("Flatten", value), np.arange(self.channels * positions).reshape(-1, positions).T.ravel()
 
-    def plus(self, other: Matrix) -> Matrix:
+    def plus(self, other: "Matrix") -> "Matrix":
         rows = np.zeros(self.count, int)
         rows[self.row_of] = other.row_of
         is_aligned = self.count == other.count and np.array_equal(self.row_of, other.row_of)

@@ -71,5 +71,5 @@ def _literal(text: str) -> Any:
     """Exporters write values as JSON or as Python prints them, and this reads both."""
     try:
         return ast.literal_eval(text)
-    except ValueError, SyntaxError, TypeError, MemoryError, RecursionError:
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return text

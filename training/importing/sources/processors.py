@@ -49,7 +49,7 @@ def preparation_of(processor: Any, channels: int) -> Preparation:
     def error(candidate: Preparation) -> float:
         preprocessor = preprocessor_for(candidate.contract())
         ours = [items[0].value for items in preprocessor.prepare([Item("", _image(picture)) for picture in pictures])]
-        return max(map(_distance, ours, tensors, strict=True))
+        return max(map(_distance, ours, tensors))
 
     nearest = min(_candidates(processor, colours), key=error)
     return nearest if error(nearest) <= LARGEST_MEAN_ERROR else colours

@@ -118,7 +118,7 @@ class _Cutter:
     options: ReadOptions
 
     @classmethod
-    def of(cls, file: File, names: list[str] | None, options: ReadOptions) -> _Cutter | None:
+    def of(cls, file: File, names: list[str] | None, options: ReadOptions) -> "_Cutter | None":
         start = bytes_in(file, range(PART_BYTES.stop // 8)).splitlines(keepends=True)[:-1]
         lines, dialect = with_dialect(text_lines(io.BytesIO(b"".join(start))))
         search, lead, data_rows = _Search(dialect, names), [], 0

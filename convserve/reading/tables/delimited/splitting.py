@@ -137,6 +137,6 @@ def _matrix(parser: simdjson.Parser, lines: list[str], width: int) -> Array | No
         assert isinstance(rows, simdjson.Array)
         if len(rows) == len(lines) and set(map(len, rows)) == {width}:  # type: ignore[arg-type]
             return np.frombuffer(rows.as_buffer(of_type="d")).reshape(len(lines), width)
-    except ValueError, TypeError, RuntimeError:
+    except (ValueError, TypeError, RuntimeError):
         pass
     return None
