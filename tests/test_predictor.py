@@ -7,6 +7,7 @@ from PIL import Image
 from support import SEVEN, WALKING, assert_same, best
 
 import convserve
+from convserve.predictor import Predictor
 
 SIGNAL = np.array(json.loads(WALKING.read_text()))
 
@@ -23,11 +24,11 @@ def test_every_python_input_gives_the_same_answer(digits):
 
 
 def test_large_requests_run_in_capped_batches(store):
-    model = convserve.load("motion", store)
+    model = Predictor(convserve.load("motion", store).bundle, device="cpu", threads=1)
     engine, sizes = model.engine, []
     model.engine = lambda batch: sizes.append(len(batch)) or engine(batch)
     answers = model.predict([SIGNAL] + [SIGNAL * 100] * 69)
-    assert sum(sizes) == 70 and max(sizes) == model.batch_size <= 64
+    assert sizes == [42, 28]
     assert_same(answers[0], model.predict(WALKING))
 
 

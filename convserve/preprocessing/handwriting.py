@@ -7,12 +7,12 @@ from convserve.errors import InputError
 from convserve.items import Array, Sample
 from convserve.preprocessing.image import ImagePreprocessor
 from convserve.preprocessing.morphology import padded, pieces, thicken
-from convserve.preprocessing.paper import FAINTEST, drawn_ink, ink_and_noise
+from convserve.preprocessing.paper import FAINTEST, SMALL_PAGE, drawn_ink, ink_and_noise
 from convserve.store.contract import ImageContract
 
 DECODED_SIDE = 600
 WORKING_SIDE = 400  # a pen line in a phone photo still shows at this size
-SMALL_PAGE, KEPT_STROKE = 64, 6  # A larger drawing is shrunk until its strokes are about this wide.
+KEPT_STROKE = 6  # A drawing is shrunk until its strokes are about this wide.
 BOX = 20 / 28  # the share of the image that MNIST gives to the character
 STROKE = 0.115  # the least stroke width, as a share of the character's size
 SMALLEST, LARGEST_SOFT = 4, 40  # These are sizes of a character. In a larger one, uneven pressure shows.

@@ -9,6 +9,7 @@ from convserve.preprocessing.morphology import closing, dilate, padded
 
 FAINTEST = 14  # grey levels between ink and paper, below which a page is blank
 DARK_INK_ODDS = 1.5
+SMALL_PAGE = 64  # A page with no longer side is about a sample's size already.
 RULED_SIDE = 120  # in a smaller image, a line from edge to edge is part of the character
 PAPER_SHARE = 0.4  # At least this much of a page holds no ink.
 COARSE = 32  # The usual tone is found on a grid of this side.
@@ -20,7 +21,7 @@ MIDDLE = NEAR.shape[1] ** 2 // 2
 
 def ink_and_noise(page: Array) -> tuple[Array, float]:
     """Return how far each pixel stands out from the paper around it, and the noise, both in grey levels."""
-    if max(page.shape) <= 64 and not any(_border(page)):
+    if max(page.shape) <= SMALL_PAGE and not any(_border(page)):
         return page.astype(np.float32), 0.0  # small and on pure black: there is no paper to remove
     reach, noise, usual = _reach(page), _noise(page), _local_medians(page)
     ink = None if noise else _off_a_canvas(page, usual)
