@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import COLOUR, GREY, SEVEN, SIGNAL, WALKING, encoded, tensor
+from support import GREY, SIGNAL, WALKING, tensor
 
 from convserve.limits import Limits
 from convserve.predictor import Predictor
@@ -53,32 +53,12 @@ def test_a_block_holds_the_samples_of_each_body(form, count, edits):
         np.testing.assert_array_equal(block, np.array([tensor(body, contract) for body in bodies]), strict=True)
 
 
-@settings(max_examples=300)
-@given(
-    st.sampled_from([GREY, COLOUR, GREY.model_copy(update={"handwriting": True})]),
-    st.integers(1, 3),
-    st.lists(st.tuples(st.integers(0, 2), st.integers(-70, 70), st.integers(0, 2), st.binary(max_size=2)), max_size=1),
-)
-def test_so_does_a_block_of_images(contract, count, edits):
-    pictures = np.random.default_rng(count).integers(0, 4, (count, *contract.shape)).cumsum(2).cumsum(3).astype("u1")
-    bodies = [encoded(picture.transpose(1, 2, 0).squeeze()) for picture in pictures]
-    bodies = [SEVEN.read_bytes()] * count if contract.handwriting else bodies
-    for which, at, length, piece in edits:
-        body = bodies[which % count]
-        bodies[which % count] = body[:at] + piece + body[at:][length:]
-    block = alike(bodies, contract)
-    assert edits or block is not None
-    if block is not None:
-        np.testing.assert_array_equal(block, np.array([tensor(body, contract) for body in bodies]), strict=True)
-
-
 def test_pixels_in_json_keep_their_own_scale():
     levels = np.random.default_rng(0).integers(0, 256, (28, 28))
     whole, unit, dark = (json.dumps(pixels.tolist()).encode() for pixels in (levels, levels / 255, levels // 255))
     for bodies in ([whole, whole], [unit, dark]):
         np.testing.assert_array_equal(alike(bodies, GREY), [tensor(body, GREY) for body in bodies])
     assert alike([whole, dark], GREY) is None
-    assert alike([SEVEN.read_bytes()], GREY, Limits(max_pixels=783)) is None
 
 
 @pytest.mark.parametrize(

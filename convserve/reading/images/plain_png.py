@@ -43,11 +43,6 @@ def _form_in(header: bytes) -> Form | None:
     return Form(MODES[layout], (width, height)) if is_sound and layout in MODES and width and height else None
 
 
-def all_have(form: Form, contents: Sequence[bytes]) -> bool:
-    header = contents[0][: HEADER.size]
-    return form_of(contents[0]) == form and all(each.startswith(header) and _has_one_chunk(each) for each in contents)
-
-
 def decode(content: bytes, form: Form) -> Image.Image | None:
     """A damaged file gives None."""
     return _unfiltered(content[DATA], *form)
