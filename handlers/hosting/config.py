@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from convserve.errors import ConvserveError, InvalidModelError, shorten
-from convserve.server.protocols.management import MOST_WORKERS
+from convserve.server.protocols.management_forms import MOST_WORKERS
 
 from .properties import parse_properties
 from .unpacking import Archive

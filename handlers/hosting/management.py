@@ -19,7 +19,8 @@ from convserve.errors import (
 from convserve.server.archives import ArchiveCall
 from convserve.server.http.app import Request
 from convserve.server.http.replies import Reply, json_reply
-from convserve.server.protocols import management as api
+from convserve.server.protocols import management_forms as forms
+from convserve.server.protocols.management import Manager
 from convserve.server.settings import Settings
 from convserve.server.telemetry.logs import log
 from convserve.server.workers.pool import Pool
@@ -37,7 +38,7 @@ ASKED = {
 }
 
 
-class ArchiveManager(api.Manager):
+class ArchiveManager(Manager):
     def __init__(self, settings: Settings, pool: Pool) -> None:
         super().__init__(settings, pool)
         assert settings.mar
@@ -68,13 +69,13 @@ class ArchiveManager(api.Manager):
             return await super().describe(request)
         models = list(self._host.models[name].values()) if version == "all" else [self._host.find(name, version)]
         described = [self._describe_archive(model) for model in models]
-        if api.parameters(request).get("customized", "").lower() == "true":
+        if forms.parameters(request).get("customized", "").lower() == "true":
             for model, description in zip(models, described, strict=True):
                 description["customizedMetadata"] = await self._ask_handler(model)
         return json_reply(described)
 
     async def register(self, request: Request) -> Reply:
-        given = api.registration(request, self.settings.limits)
+        given = forms.registration(request, self.settings.limits)
         path = (await asyncio.to_thread(archives_in, self._mar)).get(given["url"])
         if not path:
             try:
@@ -88,7 +89,7 @@ class ArchiveManager(api.Manager):
         model = await self._add(path, given)
         (name, version), count = model.key, model.crew.size
         if count and given.get("synchronous", "true").lower() != "true":
-            return api.ACCEPTED
+            return forms.ACCEPTED
         try:
             await model.crew.settle()
         except ConvserveError:
@@ -96,7 +97,7 @@ class ArchiveManager(api.Manager):
             raise
         await self._host.announce()
         hint = "" if count else ". Use scale workers API to add workers for the model."
-        return api.success(f'Model "{name}" Version: {version} registered with {count} initial workers{hint}')
+        return forms.success(f'Model "{name}" Version: {version} registered with {count} initial workers{hint}')
 
     async def unregister(self, request: Request) -> Reply:
         name = request.call.name
@@ -106,7 +107,7 @@ class ArchiveManager(api.Manager):
         if model is self._host.find(name, None) and len(self._host.models[name]) > 1:
             raise ForbiddenError(f"Cannot remove default version for model {name}")
         await self._host.remove(model)
-        return api.success(f'Model "{name}" unregistered')
+        return forms.success(f'Model "{name}" unregistered')
 
     async def set_default(self, request: Request) -> Reply:
         if request.call.name not in self._host.models:
@@ -114,16 +115,16 @@ class ArchiveManager(api.Manager):
         name, version = self._host.find(request.call.name, request.call.version).key
         self._host.defaults[name] = version
         await self._host.announce()
-        return api.default_updated(name, version)
+        return forms.default_updated(name, version)
 
     async def scale(self, request: Request) -> Reply | None:
         if request.call.name not in self._host.models:
             return await super().scale(request)
-        asked = api.Scaling.of(request)
+        asked = forms.Scaling.of(request)
         model = self._host.find(asked.name, asked.version)
         model.scale(asked.least, asked.most)
         if not asked.is_synchronous:
-            return api.ACCEPTED
+            return forms.ACCEPTED
         await model.crew.settle()
         await self._host.announce()
         return asked.done()
@@ -156,7 +157,7 @@ class ArchiveManager(api.Manager):
         settings, crew = model.settings, model.crew
         waiting = self._host.batcher.waiting(model)
         workers = [
-            api.describe_worker(place, process.pid, process.started, process.is_loaded, process.gpu is not None)
+            forms.describe_worker(place, process.pid, process.started, process.is_loaded, process.gpu is not None)
             for place, process in sorted(crew.places.copy().items())
             if process
         ]

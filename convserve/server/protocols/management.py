@@ -2,15 +2,11 @@
 
 import asyncio
 import errno
-import mmap
-import pathlib
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
 from functools import partial
-from typing import NamedTuple
 
 from prometheus_client import Metric
 
@@ -27,12 +23,21 @@ from convserve.errors import (
     UnauthorizedError,
     shorten,
 )
-from convserve.limits import MAX_BATCH, Limits
-from convserve.reading.json_text import parse_json
+from convserve.limits import MAX_BATCH
 from convserve.server.http.access import Access
 from convserve.server.http.app import Request
 from convserve.server.http.replies import Reply, json_reply
 from convserve.server.http.routes import Route
+from convserve.server.protocols.management_forms import (
+    ACCEPTED,
+    Scaling,
+    default_updated,
+    describe_worker,
+    integer,
+    parameters,
+    registration,
+    success,
+)
 from convserve.server.registry import Registry
 from convserve.server.settings import Settings
 from convserve.server.store_reads import StoreReads
@@ -42,33 +47,7 @@ from convserve.server.workers.pool import Pool
 from convserve.store.manifest import Bundle
 
 PAGE = 100
-MOST_WORKERS = 64
 STORE_URL = re.compile(r"([^:/]+?)(?:[:/]([^:/]+)|\.mar)?")
-ACCEPTED = json_reply({"status": "Processing worker updates..."}, 202)
-
-
-class Scaling(NamedTuple):
-    name: str
-    version: str | None
-    least: int
-    most: int
-    is_synchronous: bool
-
-    @classmethod
-    def of(cls, request: Request) -> "Scaling":
-        given = parameters(request)
-        least = _integer(given, "min_worker", 1)
-        most = _integer(given, "max_worker", least)
-        if most < least:
-            raise InputError("max_worker cannot be less than min_worker.")
-        if not 0 <= least <= MOST_WORKERS:
-            raise InputError(f"min_worker must be from 0 to {MOST_WORKERS}.")
-        version = request.call.version or given.get("model_version")
-        return cls(request.call.name, version, least, most, given.get("synchronous", "").lower() == "true")
-
-    def done(self) -> Reply:
-        version = f", version: {self.version}" if self.version else ""
-        return success(f"Workers scaled to {self.least} for model: {self.name}{version}")
 
 
 class Manager:
@@ -113,7 +92,7 @@ class Manager:
     async def list_models(self, request: Request) -> Reply:
         given = parameters(request)
         models = [{"modelName": name, "modelUrl": url} for name, url in sorted((await self.urls()).items())]
-        limit, offset = _integer(given, "limit", PAGE), max(0, _integer(given, "next_page_token", 0))
+        limit, offset = integer(given, "limit", PAGE), max(0, integer(given, "next_page_token", 0))
         end = offset + (limit if 0 < limit <= PAGE else PAGE)
         token = {"nextPageToken": str(end)} if end <= len(models) else {}
         return json_reply({**token, "models": models[offset:end]})
@@ -182,7 +161,7 @@ class Manager:
         except ConvserveError:
             await self._set_unregistered(bundle.name, registry.unregistered)
             raise
-        workers = _integer(given, "initial_workers", 0)
+        workers = integer(given, "initial_workers", 0)
         if workers > 0 and given.get("synchronous", "true").lower() != "true":
             return ACCEPTED
         count = len(self._pool.workers)
@@ -289,52 +268,3 @@ ROUTES = [
     Route("PUT", "/models/{name}/{version}/set-default", _changing("set_default")),
 ]
 METRICS_ROUTES = [Route("GET", "/metrics", Manager.metrics, is_open=True)]
-
-
-def parameters(request: Request) -> dict[str, str]:
-    return {name: values[-1] for name, values in request.call.options.items()}
-
-
-def registration(request: Request, limits: Limits) -> dict[str, str]:
-    """Return a register call's parameters, which a JSON body may hold instead."""
-    given = parameters(request)
-    if request.body.lstrip().startswith(b"{"):
-        body = parse_json(request.body, limits)
-        if not isinstance(body, dict):
-            raise InputError("The body must be one JSON object.")
-        given = {name: str(value) for name, value in body.items() if value is not None} or given
-    if "url" not in given:
-        raise InputError("Parameter url is required: NAME or NAME:VERSION of a model in the store, or a file in --mar.")
-    return given
-
-
-def _integer(given: dict[str, str], name: str, default: int) -> int:
-    """As in TorchServe, what does not parse takes the default."""
-    return int(given[name]) if re.fullmatch(r"-?[0-9]{1,9}", given.get(name, "")) else default
-
-
-def success(message: str) -> Reply:
-    return json_reply({"status": message})
-
-
-def default_updated(name: str, version: str) -> Reply:
-    return success(f'Default version successfully updated for model "{name}" to "{version}"')
-
-
-def describe_worker(slot: int, pid: int | None, started: datetime, is_ready: bool, on_gpu: bool) -> dict[str, object]:
-    return {
-        "id": str(9000 + slot),
-        "startTime": started.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
-        "status": "READY" if is_ready else "UNLOADING",
-        "memoryUsage": _resident_bytes(pid),
-        "pid": pid,
-        "gpu": on_gpu,
-        "gpuUsage": "N/A",
-    }
-
-
-def _resident_bytes(pid: int | None) -> int:
-    try:
-        return int(pathlib.Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
-    except OSError:
-        return 0
