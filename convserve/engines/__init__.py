@@ -24,6 +24,7 @@ PROBE_TOLERANCE = {"float32": 1e-3, "int8": 2e-2}  # Another CPU may round an in
 
 class Engine(Protocol):
     description: str
+    device: str
 
     def __call__(self, batch: Array) -> dict[str, Array]:
         """Return each output with a row per sample. The batch has the model's shape, so no input can fail it."""
@@ -33,7 +34,8 @@ class InSmallBatches:
     """Some imported graphs work at one batch size only."""
 
     def __init__(self, engine: Engine, size: int) -> None:
-        self._engine, self._size, self.description = engine, size, engine.description
+        self._engine, self._size = engine, size
+        self.description, self.device = engine.description, engine.device
 
     def __call__(self, batch: Array) -> dict[str, Array]:
         return joined([self._engine(batch[at : at + self._size]) for at in range(0, len(batch), self._size)])
@@ -49,7 +51,7 @@ def within_limit(engine: Engine, bundle: Bundle) -> Engine:
 
 def quickest_batch(engine: Engine, shape: tuple[int, ...], threads: int) -> int:
     """Return how many samples a forward pass should take."""
-    if not engine.description.endswith("on cpu"):
+    if engine.device != "cpu":
         return MAX_BATCH
     return min(MOST_AT_ONCE, threads * max(FEWEST_AT_ONCE, VALUES_IN_CACHE // math.prod(shape)))
 

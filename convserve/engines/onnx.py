@@ -20,6 +20,7 @@ def _share_one_arena() -> None:
 
 class OnnxEngine:
     description = "ONNX Runtime on cpu"
+    device = "cpu"
 
     def __init__(self, model: bytes, threads: int, more_outputs: Sequence[str] = (), *, is_small: bool = True) -> None:
         options = onnxruntime.SessionOptions()

@@ -40,7 +40,7 @@ class TorchScriptEngine:
         """On a GPU, a sample's `shape` lets the work be recorded as CUDA graphs."""
         self._device, self._graphs = torch_device(device), None
         torch.set_num_threads(threads)
-        self.description = f"TorchScript on {device}"
+        self.description, self.device = f"TorchScript on {device}", device
         with warnings.catch_warnings():
             warnings.filterwarnings(
                 "ignore", message="`torch.jit.*(deprecated|not supported)|Synchronization debug mode"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convserve.engines import quickest_batch
 from convserve.engines.onnx import OnnxEngine
 from convserve.items import Array
 from convserve.limits import MAX_BATCH
@@ -29,12 +30,13 @@ class Speed(NamedTuple):
 def time_graphs(graphs: list[bytes], inputs: Array) -> list[Speed]:
     """Keep the best of alternating rounds, which a busy machine disturbs least."""
     engines, best = [OnnxEngine(graph, 1) for graph in graphs], np.full((len(graphs), 2), np.inf)
+    size = min(MAX_BATCH, quickest_batch(engines[0], inputs.shape[1:], 1))  # A server takes no more at once.
     deadline = time.perf_counter() + PATIENCE_SECONDS
     for done in range(ROUNDS):
         if done > 1 and time.perf_counter() > deadline:
             break
         for row, engine in enumerate(engines):
-            for column, batch in [(1, inputs[:MAX_BATCH]), (0, inputs[:1]), (0, inputs[:1])]:
+            for column, batch in [(1, inputs[:size]), (0, inputs[:1]), (0, inputs[:1])]:
                 start = time.perf_counter()
                 engine(batch)
                 best[row, column] = min(best[row, column], (time.perf_counter() - start) / len(batch))
