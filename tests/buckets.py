@@ -97,6 +97,8 @@ def proxy(port, refusal):
 
     class Forwarder(BaseHTTPRequestHandler):
         def forward(self):
+            if self.headers.get("expect"):  # The client would wait a second for this.
+                self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             if code := refusal(self.command, self.path):
                 status, headers, content = 400, [], f"<Error><Code>{code}</Code></Error>".encode()

@@ -15,6 +15,7 @@ import pytest
 from support import CONVSERVE, SAMPLES, SEVEN, eventually, rows_of, started
 
 import convserve
+from convserve.scoring.listing import CHUNK_BYTES
 from convserve.scoring.ray_session import PRIVATE
 
 IDX = SAMPLES / "train-images-idx3-ubyte.gz"
@@ -104,11 +105,15 @@ def test_a_fault_of_the_input_comes_back_from_ray_in_plain_words(cluster, store,
 def test_an_object_store_is_read_and_written_from_a_ray_of_our_own(bucket, store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     bucket.fill(dict.fromkeys(("in/a/1.png", "in/b 2.png", "in/.hidden", "elsewhere.png"), SEVEN.read_bytes()))
+    # Each of these fills a chunk, and there are enough for several chunks to travel as one block.
+    padded = [f"c/{index:02}.png" for index in range(17)]
+    bucket.fill({f"in/{name}": SEVEN.read_bytes() + bytes(CHUNK_BYTES) for name in padded})
     arguments = "digits", bucket.uri("in"), "--output", bucket.uri("out/a.csv"), "--store", store
-    with score(*arguments, "--ray", "local") as job:
+    with score(*arguments, "--ray", "local", "--workers", 1) as job:
         errors = job.stderr.read()
     assert job.returncode == 0, errors
     with score(*arguments) as job:
         assert job.stderr.read() == f"Error: s3://{bucket.name}/out/a.csv exists. Pass --overwrite to replace it.\n"
     (tmp_path / "a.csv").write_bytes(bucket.read("out/a.csv"))
-    assert [(row["id"], row["label"]) for row in rows_of(tmp_path / "a.csv")] == [("a/1.png", "7"), ("b 2.png", "7")]
+    found = [(row["id"], row["label"]) for row in rows_of(tmp_path / "a.csv")]
+    assert found == [(name, "7") for name in ["a/1.png", "b 2.png", *padded]]
