@@ -1,3 +1,6 @@
+import atexit
+import gc
+import os
 import shutil
 
 import buckets
@@ -15,6 +18,14 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1"  # No JVM here lives long enough to repay its optimiser.
+
+
+def pytest_collection_modifyitems(items):
+    """One worker begins with a long file that needs no store, or it would wait while the other trains it."""
+    items.sort(key=lambda item: item.path.name != "test_choices.py")
+    gc.freeze()  # The libraries' objects never die, and there are millions of them.
+    atexit.register(gc.unfreeze)  # Triton reports frozen objects as leaks.
 
 
 def sensor_log(rows=600, step=0.02, seed=0):
@@ -41,7 +52,7 @@ def store(tmp_path_factory, worker_id):
         "motion": (SAMPLES / "BasicMotions_TRAIN.ts", {"epochs": 60, "examples": True}),
         "shakes": (own / "log.csv", {"window": 30, "stride": 15, "epochs": 30}),
     }
-    for name in sorted(recipes, reverse=worker_id == "gw1"):  # Two workers start from opposite ends.
+    for name in recipes:
         with FileLock(home / f"{name}.lock"):
             if not (home / "store" / name).exists():
                 train(recipes[name][0], name, **recipes[name][1], **where)

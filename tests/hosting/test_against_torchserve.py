@@ -149,7 +149,7 @@ def ports(store, tmp_path_factory):
     with ExitStack() as servers:
         for envelope, folder in folders.items():
             properties = ["default_workers_per_model=1", "disable_system_metrics=true", "default_startup_timeout=600"]
-            properties += ["vmargs=-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"]
+            properties += ["vmargs=-XX:+UseSerialGC"]
             if envelope:
                 shutil.copy(folders[""] / "eager.mar", folder)
                 properties.append(f"service_envelope={envelope}")

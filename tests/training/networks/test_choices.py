@@ -29,7 +29,7 @@ def easy(tmp_path_factory):
 
 
 CASES = [("signal", {"activation": name}) for name in ACTIVATIONS]
-CASES += [("image", {"optimizer": name, "arch": "cnn2d"}) for name in OPTIMISERS]
+CASES += [("image", {"optimizer": name, "arch": "cnn2d", "widths": "12,12"}) for name in OPTIMISERS]
 CASES += [(kind, {"pool": name}) for name in get_args(PoolName) for kind in ("signal", "image")]
 CASES += [("image", {"arch": name}) for name in ("lenet", "cnn2d", "linear")]
 CASES += [("signal", {"arch": name}) for name in ("cnn1d", "linear")]
