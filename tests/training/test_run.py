@@ -35,7 +35,9 @@ def weights(result):
     return result.publication.bundle.read("weights.safetensors")
 
 
-@pytest.mark.parametrize(("data", "options"), [(MOTION, {"epochs": 8}), (SAMPLES, {"epochs": 3, "widths": "4,4", "strides": "2,1"})])
+@pytest.mark.parametrize(
+    ("data", "options"), [(MOTION, {"epochs": 8}), (SAMPLES, {"epochs": 3, "widths": "4,4", "strides": "2,1"})]
+)
 def test_a_resumed_run_equals_an_unbroken_one(trained, tmp_path, monkeypatch, data, options):
     unbroken = trained(data, **options)
     step, epochs = Trainer._step, []
