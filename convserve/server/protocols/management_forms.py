@@ -6,9 +6,7 @@ import re
 from datetime import datetime
 from typing import NamedTuple
 
-from convserve.errors import (
-    InputError,
-)
+from convserve.errors import InputError
 from convserve.limits import Limits
 from convserve.reading.json_text import parse_json
 from convserve.server.http.app import Request
