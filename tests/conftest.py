@@ -1,5 +1,3 @@
-import atexit
-import gc
 import os
 import shutil
 
@@ -24,8 +22,6 @@ os.environ["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1"  # No JVM here lives
 def pytest_collection_modifyitems(items):
     """One worker begins with a long file that needs no store, or it would wait while the other trains it."""
     items.sort(key=lambda item: item.path.name != "test_choices.py")
-    gc.freeze()  # The libraries' objects never die, and there are millions of them.
-    atexit.register(gc.unfreeze)  # Triton reports frozen objects as leaks.
 
 
 def sensor_log(rows=600, step=0.02, seed=0):
