@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image, ImageDraw
@@ -14,6 +14,7 @@ from convserve import InputError
 from convserve.items import Item
 from convserve.preprocessing import preprocessor_for
 from convserve.reading.formats import read_item
+from convserve.reading.images.plain_png import DATA
 from convserve.reading.options import ReadOptions
 
 
@@ -39,6 +40,18 @@ def test_pngs_decoded_together(contract, seed, count):
     files = [*map(encoded, pictures), encoded(pictures[0][1:]), encoded(pictures[0], "BMP")]
     fitted = assert_as_prepared_singly(opened(files), contract)
     assert fitted == [True] * count + [False, False]
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([GREY, COLOUR]), st.integers(0, 2), st.integers(DATA.start, 70), st.binary(min_size=1, max_size=2)
+)
+def test_a_damaged_png_among_sound_ones(contract, which, at, piece):
+    """The file keeps its length and its header, so it is offered to the route for many."""
+    pictures = np.random.default_rng(0).integers(0, 4, (3, *contract.shape)).cumsum(2).cumsum(3).astype(np.uint8)
+    files = [encoded(picture.transpose(1, 2, 0).squeeze()) for picture in pictures]
+    files[which] = files[which][:at] + piece + files[which][at + len(piece) :]
+    assert_as_prepared_singly(opened(files), contract)
 
 
 @given(st.integers(0, 10**6))
